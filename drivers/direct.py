@@ -241,6 +241,7 @@ class Direct(Driver):
         simulated = cls.model_construct(
             driver="direct",
             watchdog=axis.watchdog,
+            lead=axis.lead,
             origin=axis.origin,
             feedback_rate=axis.motion_rate_hz,
             limits=axis.limits.model_copy(update=unmodelled),

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -20,16 +21,22 @@ from twinrig.sdk import (
     Level,
     Levels,
     Mode,
+    OutputTorque,
+    OutputUnit,
     Quantity,
     Record,
     Rig,
-    Torque,
     Unit,
     Window,
     block,
+    check_motion,
     clamp,
     dimension_of,
     injected_mean,
+    parse_quantity,
+    reading_axis,
+    unit_for,
+    unit_like,
 )
 
 _NEAR_LIMIT = 0.95  # the reported torque ripples around the limit, so this fraction of it counts as saturated
@@ -111,20 +118,39 @@ def saturate(
 class Saturation(ActuatorFault):
     """Torque saturation: the axis can produce no more than `torque`."""
 
-    torque: Torque = Field(description="The torque limit while the window is open.")
+    torque: OutputTorque = Field(description="The torque limit while the window is open.")
+    _unit: str = "N*m"
 
     block = saturate
     is_limit = limits_torque = True
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_torque_or_force(cls, given: object, validate: Callable[[object], Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        unit = "N*m"
+        with suppress(ConfigError):  # the key's own validation reports it
+            unit = unit_like(unit, parse_quantity(given.get("torque")))
+        with reading_axis(1.0 if unit == "N" else None):
+            fault = validate(given)
+        fault._unit = unit
+        return fault
+
+    def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
+        for axis in axes:
+            check_motion(self._unit, rig.axes[axis].unit("N*m"), axis, "torque")
+        super().check(rig, axes, period_s)
+
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return (
-            InjectedLevel(self.torque, counters["level"], "N*m", _LIMIT_ROUNDING * self.torque)
+            InjectedLevel(self.torque, counters["level"], self._unit, _LIMIT_ROUNDING * self.torque)
             if counters["applied"]
             else None
         )
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
-        return {"torque": Level(self.torque, rig.axes[axes[0]].limits.torque, "N*m")}
+        return {"torque": Level(self.torque, rig.axes[axes[0]].limits.torque, self._unit)}
 
 
 class DeratingInputs(TorqueLimitInputs):
@@ -166,7 +192,7 @@ def derate(
 class ThermalDerating(Saturation):
     """Thermal derating: the motor heats with torque squared, and its limit falls to the continuous `torque`."""
 
-    torque: Annotated[float, Unit("N*m", above=0)] = Field(
+    torque: Annotated[float, OutputUnit("N*m", above=0)] = Field(
         description="The continuous torque, to which the limit falls as the motor heats."
     )
     time_constant: Duration = Field(description="The motor's thermal time constant.")
@@ -221,14 +247,25 @@ class SetpointFault(ActuatorFault):
     @property
     def mode(self) -> Mode:
         for mode, unit in self.units.items():
-            if dimension_of(unit) == self.amount.dimension:
+            if dimension_of(unit_like(unit, self.amount)) == self.amount.dimension:
                 return mode
         choices = ", ".join(f"{unit} for {mode.name.lower()}" for mode, unit in self.units.items())
-        raise ConfigError(f"is {self.amount.text}. Its unit selects the setpoint, so write it in {choices}.", self.key)
+        linear = ", ".join(unit_for(unit, True) for unit in self.units.values())
+        fix = f"Its unit selects the setpoint, so write it in {choices}. A linear axis takes {linear}."
+        raise ConfigError(f"is {self.amount.text}. {fix}", self.key)
+
+    @property
+    def unit(self) -> str:
+        return unit_like(self.units[self.mode], self.amount)
+
+    def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
+        for axis in axes:
+            check_motion(self.unit, rig.axes[axis].unit(self.units[self.mode]), axis, self.key)
+        super().check(rig, axes, period_s)
 
     @model_validator(mode="after")
     def _check_amount(self) -> Self:
-        amount = self.amount.to(self.units[self.mode])
+        amount = self.amount.to(self.unit)
         if amount < 0 or (amount == 0 and self.is_limit):
             minimum = "more than 0" if self.is_limit else "0 or more"
             raise ConfigError(f"is {self.amount.text}; it must be {minimum}.", self.key)
@@ -240,14 +277,10 @@ class SetpointFault(ActuatorFault):
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         """Report the level, which can be measured only once the command has exceeded it."""
         requested = self.amount.value
-        return (
-            InjectedLevel(requested, counters["level"], self.units[self.mode], 0.01 * requested)
-            if counters["level"]
-            else None
-        )
+        return InjectedLevel(requested, counters["level"], self.unit, 0.01 * requested) if counters["level"] else None
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
-        return {self.key: Level(self.amount.value, 0.0, self.units[self.mode])}
+        return {self.key: Level(self.amount.value, 0.0, self.unit)}
 
 
 class RateLimitParameters(Record):
@@ -297,7 +330,7 @@ class RateLimit(SetpointFault):
         limits = rig.axes[axes[0]].limits
         baselines = {Mode.TORQUE: limits.torque / _INSTANT_S, Mode.VELOCITY: limits.velocity / _INSTANT_S}
         rate = self.rate.value
-        return {"rate": Level(rate, max(rate, baselines.get(self.mode, limits.velocity)), self.units[self.mode])}
+        return {"rate": Level(rate, max(rate, baselines.get(self.mode, limits.velocity)), self.unit)}
 
 
 class WidthParameters(Record):

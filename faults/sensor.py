@@ -21,6 +21,7 @@ from twinrig.sdk import (
     InjectionPoint,
     Level,
     Levels,
+    Quantity,
     Record,
     Rig,
     Unit,
@@ -28,11 +29,13 @@ from twinrig.sdk import (
     address_of,
     block,
     check_lasts_a_tick,
+    check_motion,
     floats_at,
     injected_fraction,
     injected_mean,
     normal,
     uniform,
+    unit_like,
 )
 
 _SLOTS = 128  # the length of the history that `stale_state` keeps
@@ -58,8 +61,22 @@ class SensorFault(AxisFault):
         return "observation"
 
     @property
+    def _quantities(self) -> dict[str, Quantity]:
+        """The keys that are in the signal's unit."""
+        return {key: value for key, value in self if isinstance(value, Quantity)}
+
+    @property
     def unit(self) -> str:
-        return MEASURED[self.signal] if self._unit is None else self._unit
+        if self._unit is not None:
+            return self._unit
+        return unit_like(MEASURED[self.signal], next(iter(self._quantities.values()), None))
+
+    def check(self, rig: Rig, axes: Sequence[str], period_s: float) -> None:
+        self.parameters()
+        for axis in axes:
+            for key in self._quantities:
+                check_motion(self.unit, rig.axes[axis].unit(MEASURED[self.signal]), axis, key)
+        super().check(rig, axes, period_s)
 
     @model_validator(mode="after")
     def _check_signal(self) -> Self:

@@ -31,6 +31,7 @@ from twinrig.sdk import (
     ExistingFile,
     Integer,
     Mode,
+    OutputUnit,
     SetpointField,
     Speed,
     Time,
@@ -126,7 +127,7 @@ class Cia402Config(BusDriver):
         default=None,
         description="The acceleration of one count in 0x6083 and 0x6084; by default, one velocity count per second.",
     )
-    profile_acceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = Field(
+    profile_acceleration: Annotated[float, OutputUnit("rad/s^2", above=0)] | None = Field(
         default=None,
         description="The ramp of the profile and vl modes, at the output shaft; by default, the speed limit in 20 ms.",
     )

@@ -371,7 +371,7 @@ class Override(MessageFault):
             fix = "Name a signal of a DBC message, or use `stuck` on a policy inside twinrig."
             raise ConfigError(f"is {self.signal}, but only a served drive allows that override. {fix}", "signal")
         try:
-            value = parse_quantity(self.value).to(MEASURED[self.signal])
+            value = parse_quantity(self.value).to(context.rig.axes[axis].unit(MEASURED[self.signal]))
         except ConfigError as problem:
             raise ConfigError(str(problem), "value") from None
         return self.as_kind(_ReportedValueOverride, axis=axis, signal=self.signal, value=value)

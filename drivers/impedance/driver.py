@@ -15,11 +15,11 @@ from twinrig.sdk import (
     Message,
     MessageLayout,
     Mode,
+    OutputUnit,
     Procedure,
     RegisterDriver,
     SetpointField,
     Traffic,
-    Unit,
     Wait,
 )
 
@@ -33,10 +33,10 @@ class ImpedanceDriver(RegisterDriver):
     """A motor that twinrig commands in its impedance mode. It has the registers `timeout`, `mode` and `position`."""
 
     node: int
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+    kp: Annotated[float, OutputUnit("N*m/rad", above=0)] | None = Field(
         default=None, description="The stiffness in position mode and for holding a load; by default, `kd` times 20/s."
     )
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+    kd: Annotated[float, OutputUnit("N*m*s/rad", above=0)] | None = Field(
         default=None,
         description="The damping in velocity and position mode and for braking; by default, set from the limits.",
     )
@@ -145,10 +145,17 @@ class ImpedanceDriver(RegisterDriver):
         velocity, torque = _MAX_VELOCITY_SHARE * ranges.velocity / self.gear_ratio, ranges.torque * self.gear_ratio
         if self.limits.velocity > velocity:
             found = f"it reports speeds only up to {ranges.velocity:g} rad/s, so an overspeed would go unnoticed"
-            yield Finding("problem", "velocity range", found, f"Lower limits.velocity to {velocity:.4g} rad/s or less.")
+            yield Finding(
+                "problem",
+                "velocity range",
+                found,
+                f"Lower limits.velocity to {velocity:.4g} {self.unit('rad/s')} or less.",
+            )
         if self.limits.torque > torque:
             found = f"its frames carry torques only up to {ranges.torque:g} N*m"
-            yield Finding("problem", "torque range", found, f"Lower limits.torque to {torque:.4g} N*m or less.")
+            yield Finding(
+                "problem", "torque range", found, f"Lower limits.torque to {torque:.4g} {self.unit('N*m')} or less."
+            )
 
     def examine_registers(self) -> Procedure[list[Finding]]:
         findings = []

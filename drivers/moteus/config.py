@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from twinrig.drivers.moteus.protocol import BROADCAST_NODE, REGISTER_MAP_VERSION
-from twinrig.sdk import Angle, ConfigError, Driver, EmulatorConfig, Integer, Temperature, Unit
+from twinrig.sdk import Angle, ConfigError, Driver, EmulatorConfig, Integer, OutputUnit, Temperature, Unit
 
 Node = Annotated[Integer, Field(ge=1, lt=BROADCAST_NODE)]
 SERIAL_NUMBER = "[0-9A-Fa-f]{1,24}"
@@ -49,11 +49,11 @@ class MoteusConfig(Driver):
     bit_rate_switch: bool = Field(
         default=True, description="Whether frames switch to the data rate, or are sent whole at the arbitration rate."
     )
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+    kp: Annotated[float, OutputUnit("N*m/rad", above=0)] | None = Field(
         default=None,
         description="The drive's stiffness at the output shaft, set for the run; by default, its own is kept.",
     )
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+    kd: Annotated[float, OutputUnit("N*m*s/rad", above=0)] | None = Field(
         default=None, description="The drive's damping at the output shaft, which must be given together with `kp`."
     )
     on_timeout: Literal["coast", "damp"] = Field(

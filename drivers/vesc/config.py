@@ -15,10 +15,12 @@ from twinrig.sdk import (
     EmulatorConfig,
     Integer,
     Link,
+    OutputUnit,
     Temperature,
     Time,
     Unit,
     parse_quantity,
+    read_lead,
 )
 
 Node = Annotated[Integer, Field(ge=0, lt=BROADCAST_NODE)]
@@ -83,7 +85,7 @@ class VescConfig(Driver):
         default=FACTORY_SPEED_LAG_S,
         description="The lag of the drive's speed estimate, which is its Speed Tracker Kp divided by Ki.",
     )
-    sensorless_below: Annotated[float, Unit("rad/s", at_least=0)] = Field(
+    sensorless_below: Annotated[float, OutputUnit("rad/s", at_least=0)] = Field(
         default=0.0,
         description="A sensorless motor's open-loop speed at the output shaft, below which motion is unknown.",
     )
@@ -128,7 +130,8 @@ class VescConfig(Driver):
         for key in ("brake", "park"):
             (keys.get("stop") or {}).pop(key, None)
         if "motor_current" not in keys or (keys.get("node") is None and keys.get("role", "driven") != "driven"):
-            torque_nm = parse_quantity(keys["limits"]["torque"]).to("N*m") / float(keys.get("gear_ratio", 1))
+            torque_nm = parse_quantity(keys["limits"]["torque"]).value / float(keys.get("gear_ratio", 1))
+            torque_nm *= read_lead(keys["lead"]) / math.tau if keys.get("lead") else 1.0
             keys["motor_current"] = f"{torque_nm / parse_quantity(keys['torque_constant']).to('N*m/A')!r} A"
 
     @property

@@ -25,7 +25,7 @@ def check_settings(axis: VescConfig) -> Procedure[list[Finding]]:
         findings += _check_estimator(axis, motor)
     elif "sensorless_below" not in axis.model_fields_set and not axis.truth:
         found = "twinrig does not know this firmware's configuration layout, so the drive may be sensorless"
-        fix = "Write the open-loop speed as `sensorless_below`, or `0 rad/s` if the motor has a sensor."
+        fix = f"Write the open-loop speed as `sensorless_below`, or `0 {axis.unit('rad/s')}` if the motor has a sensor."
         findings.append(Finding("problem", "sensor", found, fix))
     findings += _check_application(axis, application) if application else ()
     if not (is_known and application):
@@ -69,8 +69,9 @@ def _check_estimator(axis: VescConfig, motor: Mapping[str, float]) -> Iterator[F
     open_loop = motor["foc_openloop_rpm"] * per_erpm
     is_sensorless = motor["foc_sensor_mode"] in stored_config.SENSORLESS_MODES
     if is_sensorless and not axis.truth and axis.sensorless_below * (1 + _RELATIVE_TOLERANCE) < open_loop:
-        found = f"the drive is sensorless, so it cannot measure shaft motion below {open_loop:.3g} rad/s"
-        fix = f"Write `sensorless_below: {open_loop:.3g} rad/s` in the rig, or add a reference sensor (`truth`)."
+        found = f"the drive is sensorless, so it cannot measure shaft motion below {open_loop:.3g} {axis.unit('rad/s')}"
+        speed = f"{open_loop:.3g} {axis.unit('rad/s')}"
+        fix = f"Write `sensorless_below: {speed}` in the rig, or add a reference sensor (`truth`)."
         yield Finding("problem", "sensor", found, fix)
     if min_erpm := motor["s_pid_min_erpm"]:
         found = f"the drive brakes hard at any speed setpoint below {min_erpm * per_erpm:.3g} rad/s"

@@ -106,9 +106,13 @@ def _read_run(path: Path, reading: ReadOptions, model: Model) -> Recording:
     run = open_run(path)
     run.record.require_every_tick("fitting or validating a twin")
     plan, signals = run.record.plan, run.signals
-    if model.motion != "rotary":
-        raise ConfigError("is a run, which has rotary axes, but the model is linear. Delete `motion` in the twin file.")
     axis = _choose_axis(reading.axis, [name for name, about in plan.axes.items() if about.mode])
+    if plan.axes[axis].travel_m_per_rad and model.motion == "rotary":
+        raise ConfigError(
+            f"is a run in which {axis} is linear, but the model is rotary. Add `motion: linear` in the twin file."
+        )
+    if not plan.axes[axis].travel_m_per_rad and model.motion != "rotary":
+        raise ConfigError("is a run, which has rotary axes, but the model is linear. Delete `motion` in the twin file.")
     if signals.rows < MIN_ROWS:
         raise ConfigError(f"is {run.verdict} with {signals.rows} rows, too few to fit a model to. Leave it out.")
     rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[str(plan.axes[axis].mode).upper()]

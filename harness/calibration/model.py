@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from twinrig.config.document import Document, suggest
 from twinrig.config.fields import Unit
-from twinrig.config.units import Quantity, dimension_of, parse_quantity
+from twinrig.config.motion import unit_for
+from twinrig.config.units import Quantity, parse_quantity
 from twinrig.config.yaml_tree import Scalar
 from twinrig.graph.emulation.twins import check_twin
 from twinrig.record.analyses.posterior import FittedModel
@@ -24,24 +25,6 @@ from twinrig.util.errors import ConfigError, KeyPath
 
 Floats = NDArray[np.float64]
 DELAY = "delay"
-# A linear axis has the same equations as a rotary one. Only the units differ.
-_LINEAR_UNITS = {
-    "rad": "m",
-    "rad/s": "m/s",
-    "N*m": "N",
-    "kg*m^2": "kg",
-    "N*m/rad": "N/m",
-    "N*m*s/rad": "N*s/m",
-}
-
-
-def unit_for(motion: str, unit: str) -> str:
-    """Translate a rotary unit to its linear counterpart if the motion is linear."""
-    if motion == "linear":
-        return next(
-            (linear for rotary, linear in _LINEAR_UNITS.items() if dimension_of(rotary) == dimension_of(unit)), unit
-        )
-    return unit
 
 
 @dataclass(frozen=True)
@@ -68,8 +51,8 @@ class Model:
     def unit(self, name: str) -> str:
         """Return the SI unit of a parameter or signal, for this model's type of motion."""
         if name in self.units:
-            return unit_for(self.motion, self.units[name].unit)
-        return unit_for(self.motion, {**self.spec.reads, **self.spec.writes}.get(name, ""))
+            return unit_for(self.units[name].unit, self.motion == "linear")
+        return unit_for({**self.spec.reads, **self.spec.writes}.get(name, ""), self.motion == "linear")
 
     def values(self, points: Floats) -> Floats:
         """Map each point of the unit cube to the values of the fitted parameters."""
@@ -139,7 +122,7 @@ def load_model(
     units = units_of(keys_class)
 
     def to_si(name: str, quantity: Quantity) -> float:
-        return quantity.to(unit_for(motion, units[name].unit)) if name in units else quantity.value
+        return quantity.to(unit_for(units[name].unit, motion == "linear")) if name in units else quantity.value
 
     keys, resolved, paths = {}, {}, {}
     for name, (path, value) in given.items():

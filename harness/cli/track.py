@@ -180,11 +180,15 @@ def suggest(
         raise FileError(f"--out {out}: already exists, and was not written by `suggest`. Give another name.")
     calibrated, loaded_rig = load_calibrated_twin(posterior), load_rig(rig)
     if calibrated.model.motion != "rotary":
-        raise FileError(f"{posterior}: has a linear model, but a rig's axes are rotary. Calibrate at the motor shaft.")
+        raise FileError(
+            f"{posterior}: has a linear model, but `suggest` needs a rotary one. Calibrate at the motor shaft."
+        )
     axis = axis or (next(iter(loaded_rig.axes)) if len(loaded_rig.axes) == 1 else calibrated.reading.axis) or ""
     if axis not in loaded_rig.axes:
         problem = f"has no axis {axis}" if axis else "has several axes"
         raise FileError(f"{rig}: {problem}. Give --axis. {document.suggest(axis, loaded_rig.axes)}")
+    if loaded_rig.axes[axis].is_linear:
+        raise FileError(f"{rig}: {axis} is linear, and `suggest` needs a rotary axis. Describe it at its shaft.")
     low, high = loaded_rig.axes[axis].limits.position
     if not low < start_rad < high:
         raise FileError(f"--start {start}: is outside the position limits of {axis}. Give its actual start position.")

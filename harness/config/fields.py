@@ -1,5 +1,6 @@
 """The base class of all file schemas, and the types of their fields."""
 
+import math
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -17,10 +18,12 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import core_schema
 
-from twinrig.config.units import Quantity, parse_quantity, parse_unit
+from twinrig.config.units import Quantity, dimension_of, parse_quantity, parse_unit
 from twinrig.config.yaml_tree import locate
 from twinrig.loop.arrays import MAX_ELEMENTS
 from twinrig.util.errors import ConfigError
+
+PortUnits = str | tuple[str | tuple[str, ...], int]  # an array has one unit, or one for each element, and its size
 
 
 class Config(BaseModel):
@@ -96,13 +99,18 @@ def check_si_unit(unit: object) -> str:
     return text
 
 
-def check_port(given: object) -> str | tuple[str, int]:
+def check_port(given: object) -> PortUnits:
     """Return the declaration of a port: an SI unit, or for an array that and its size. Raises ConfigError."""
     if not isinstance(given, list | tuple):
         return check_si_unit(given)
     if len(given) != 2 or not str(given[1]).isdecimal() or not 0 < int(given[1]) <= MAX_ELEMENTS:
         raise ConfigError(f"must be a unit, or for an array a unit and a size up to {MAX_ELEMENTS}, as in [rad, 12].")
-    return check_si_unit(given[0]), int(given[1])
+    units, size = given[0], int(given[1])
+    if not isinstance(units, list | tuple):
+        return check_si_unit(units), size
+    if len(units) != size:
+        raise ConfigError(f"has {len(units)} units for {size} elements. Give one for all, or one for each.")
+    return tuple(map(check_si_unit, units)), size
 
 
 def _existing_file(given: object) -> Path:
@@ -114,13 +122,22 @@ def _existing_file(given: object) -> Path:
     return path
 
 
+def read_lead(given: object) -> float:
+    """Return the travel for one turn, in m, from a length or a length per angle. Raises ConfigError."""
+    quantity = parse_quantity(given)
+    if quantity.dimension == dimension_of("m/rad"):
+        return float(f"{Unit('m/rad', above=0).read(quantity) * math.tau:.13g}")  # 10 mm/turn is then 10 mm
+    return Unit("m", above=0).read(quantity)
+
+
+Lead = Annotated[float, PlainValidator(read_lead), WithJsonSchema({"type": "string"})]
 Integer = Annotated[int, BeforeValidator(_read_integer)]
 Identifier = Annotated[str, AfterValidator(_check_identifier)]
 Label = Annotated[str, AfterValidator(_check_label)]
 ExistingFile = Annotated[Path, PlainValidator(_existing_file), WithJsonSchema({"type": "string"})]
 SiUnit = Annotated[str, PlainValidator(check_si_unit), WithJsonSchema({"type": ["string", "null", "integer"]})]
 Port = Annotated[
-    str | tuple[str, int], PlainValidator(check_port), WithJsonSchema({"type": ["string", "null", "integer", "array"]})
+    PortUnits, PlainValidator(check_port), WithJsonSchema({"type": ["string", "null", "integer", "array"]})
 ]
 AnyQuantity = Annotated[Quantity, PlainValidator(parse_quantity), WithJsonSchema({"type": ["number", "string"]})]
 Number = Annotated[float, Unit("")]

@@ -2,11 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from twinrig.config.expressions import MAX_CHARACTERS, MAX_EXPANDED_CHARACTERS, names_in, tokens_of
 from twinrig.config.messages import suggest
+from twinrig.config.motion import unit_for
 from twinrig.loop.arrays import elements, port_of, sizes_of
 from twinrig.loop.axis import SETPOINT
 from twinrig.util.errors import ConfigError
@@ -31,6 +32,7 @@ class Vectors:
     arrays: Mapping[str, int] = field(default_factory=dict)  # the size of each, such as `plant.gyro`; 0 for a scalar
     joints: Mapping[str, str] = field(default_factory=dict)  # each axis's joint in the plant's model
     keyframes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # each has the axes' positions
+    linear: Collection[str] = ()  # the linear axes
 
     def with_signals(self, signals: Iterable[str]) -> "Vectors":
         """Add the arrays that these scalar signals are the elements of."""
@@ -51,7 +53,7 @@ class Vectors:
 
     def command_unit(self, axis: str, field: str) -> str:
         """Return the unit of a field of the axis's command."""
-        return SETPOINT[field]
+        return unit_for(SETPOINT[field], axis in self.linear)
 
     def check_plant_signal(self, name: str) -> None:
         """Raise ConfigError if the name has the form of a plant's signal, but is none."""

@@ -99,11 +99,13 @@ def _check_external(graph: "RunGraph") -> None:
             if external.start:
                 check_action(graph.rig, external.start)
         for axis, signal in external.load.items():
-            if signal not in signals or dimension_of(signals[signal]) != dimension_of("N*m"):
-                torques = [name for name, unit in signals.items() if unit == "N*m"]
+            required = graph.rig.vectors.command_unit(axis, "torque")
+            if signal not in signals or dimension_of(signals[signal]) != dimension_of(required):
+                torques = [name for name, unit in signals.items() if unit == required]
                 fix = suggest(signal, torques)
                 raise graph.scenario.document.error(
-                    ("policy", "load", axis), f"is {signal}, which is not a torque. {fix}"
+                    ("policy", "load", axis),
+                    f"is {signal}, which is not a {'force' if required == 'N' else 'torque'}. {fix}",
                 )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from twinrig.config.fields import Config
+from twinrig.config.motion import check_motion
 from twinrig.config.vectors import Vectors
 from twinrig.schema.check import Check
 from twinrig.schema.measurement import CONDITION_KEYS
@@ -78,6 +79,10 @@ def _procedure(scenario: Scenario, procedure: Procedure, vectors: Vectors) -> Pr
         for name in sorted(step.commands, key=lambda name: name not in vectors.groups):
             for axis in vectors.axes(name):
                 commands[axis] = {**commands.get(axis, {}), **step.commands[name]}
+        for axis, fields in commands.items():
+            for field, setpoint in fields.items():
+                with scenario.document.locating(*setpoint.path):
+                    check_motion(setpoint.unit, vectors.command_unit(axis, field), axis)
         with scenario.document.locating(*step.path, "until"):
             steps.append(replace(step, commands=commands, until=step.until and vectors.condition(step.until)))
     written = replace(procedure, steps=steps)

@@ -83,6 +83,7 @@ def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) ->
     if not fresh["velocity"].any():
         return [], []
     units = {**MEASURED, "state": "", "error": "", **rig.axes[name].blocks().extra_signals}
+    units |= {field: rig.axes[name].unit(unit) for field, unit in MEASURED.items()}
     fresh |= {field: fresh["velocity"] for field in units if field not in fresh}
     is_enabled, notes = signals[f"{name}.sent.enabled"] > 0, []
     if rig.axes[name].zeroes_position:  # as a run does, once the drive is armed
@@ -95,7 +96,7 @@ def _decode_axis(rig: Rig, name: str, frames: Frames, rows: NDArray[np.intp]) ->
     else:
         sent = {field: unit for field, unit in _SENT.items() if field not in ("kp", "kd")}
         sent = _SENT if (signals[f"{name}.sent.mode"] == Mode.IMPEDANCE).any() else sent
-        units |= {f"sent.{field}": unit for field, unit in sent.items()}
+        units |= {f"sent.{field}": rig.axes[name].unit(unit) for field, unit in sent.items()}
         fresh |= {f"sent.{field}": is_commanded for field in sent}
         unknown = []
         if ((signals[f"{name}.state"] == State.ENABLED) & is_commanded & ~np.maximum.accumulate(is_enabled)).any():

@@ -97,7 +97,7 @@ class Decoder:
                 yield self._describe(f"{name}.{field}", unit)
 
     def _describe(self, row: str, unit: str) -> str:
-        value = self._instance[row]
+        value, unit = self._instance[row], self._axis.unit(unit)
         return (
             f"{row.rpartition('.')[2].replace('_', ' ')} {show(0.0 if abs(value) < _PERTURBED_ZERO else value, unit)}"
         )

@@ -1,10 +1,8 @@
 """Array ports. The signal table holds only scalars, so an array is a series of fields `q[0]`, `q[1]` and so on."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
 MAX_ELEMENTS = 1024
-_Value = TypeVar("_Value")
 
 
 def elements(name: str, size: int) -> list[str]:
@@ -24,9 +22,13 @@ def sizes_of(fields: Iterable[str]) -> dict[str, int]:
     return sizes
 
 
-def flattened(ports: Mapping[str, _Value | tuple[_Value, int]]) -> dict[str, _Value]:
-    """Write out each port that is given as `(value, size)`."""
-    fields: dict[str, _Value] = {}
+def flattened(ports: Mapping[str, str | tuple[str | tuple[str, ...], int]]) -> dict[str, str]:
+    """Write out each port that is given as `(unit, size)`, or with a tuple of one unit for each element."""
+    fields: dict[str, str] = {}
     for name, port in ports.items():
-        fields |= dict.fromkeys(elements(name, port[1]), port[0]) if isinstance(port, tuple) else {name: port}
+        if isinstance(port, str):
+            fields[name] = port
+        else:
+            units, size = port
+            fields |= zip(elements(name, size), [units] * size if isinstance(units, str) else units, strict=True)
     return fields

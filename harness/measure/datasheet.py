@@ -59,7 +59,11 @@ def _choose_actuator(rig: Rig, given: str | None) -> Actuator:
             "is a load motor, or is not driven by twinrig" if given in rig.axes else f"is not an axis of {rig.name}"
         )
         raise FileError(f"--axis {given}: {problem}. {suggest(given, candidates)}")
-    return Actuator(rig, given or candidates[0])
+    if rig.axes[name := given or candidates[0]].is_linear:
+        raise FileError(
+            f"{name} is linear, and `measure` tests only rotary axes. Describe it at its shaft, without `lead`."
+        )
+    return Actuator(rig, name)
 
 
 def _check_request(request: Request) -> None:

@@ -7,6 +7,9 @@ from typing import Annotated
 from pydantic import Field
 
 from twinrig.config.fields import Unit
+from twinrig.config.motion import (
+    OutputUnit,
+)
 from twinrig.loop.axis import Command, Mode
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.structs import Record, units_of
@@ -51,10 +54,12 @@ class LoopGains:
     """The parameters that `servo_torque` reads. The parameters of a user's twin can inherit from this class."""
 
     velocity_gain: Annotated[
-        float, Unit("N*m*s/rad", at_least=0), Field(description="The proportional gain of the drive's velocity loop.")
+        float,
+        OutputUnit("N*m*s/rad", at_least=0),
+        Field(description="The proportional gain of the drive's velocity loop."),
     ]
     velocity_integrator_gain: Annotated[
-        float, Unit("N*m/rad", at_least=0), Field(description="The integral gain of the drive's velocity loop.")
+        float, OutputUnit("N*m/rad", at_least=0), Field(description="The integral gain of the drive's velocity loop.")
     ] = 0.0
     position_gain: Annotated[
         float, Unit("1/s", at_least=0), Field(description="The proportional gain of the drive's position loop.")

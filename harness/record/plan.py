@@ -6,6 +6,7 @@ A field with a default is either optional, or missing from folders that earlier 
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from twinrig.config.motion import unit_for
 from twinrig.config.units import DisplayUnit, show
 from twinrig.util.stored import Stored, stored_as
 
@@ -153,11 +154,20 @@ class PlannedAxis(Stored):
     max_ages_s: dict[str, float]  # by the name of the age's signal
     torque_limit: float | None = None
     rest_velocity: float = 0.5
+    travel_m_per_rad: float | None = None  # only for a linear axis
     min_measured_speed: float = 0.0
     extras: list[str] = []
     unreported: list[str] = []  # signals that have a value, although the drive does not report them
     announces_reboot: bool = False
     watchdog_waiver: str | None = None
+
+    @property
+    def radian(self) -> float:
+        """One radian of the output shaft, in the unit of the axis's position."""
+        return self.travel_m_per_rad or 1.0
+
+    def unit(self, rotary_unit: str) -> str:
+        return unit_for(rotary_unit, self.travel_m_per_rad is not None)
 
     @property
     def is_driven(self) -> bool:

@@ -282,8 +282,8 @@ class ArmingSequence:
             yield Wait(self._period_s)
             velocities.append(self._signal("velocity"))
         if abs(velocity := statistics.fmean(velocities)) > rest_rad_s:
-            speed = self._axis.limits.show(velocity, "rad/s")
-            raise DeviceError(f"it is turning at {speed}. Let it come to rest, or raise stop.rest_velocity.")
+            speed, verb = self._axis.limits.show(velocity, "rad/s"), "moving" if self._axis.is_linear else "turning"
+            raise DeviceError(f"it is {verb} at {speed}. Let it come to rest, or raise stop.rest_velocity.")
 
     def _await_status(
         self, condition: Callable[[], bool] = lambda: True, timeout_s: float | None = None, *, with_motion: bool = True

@@ -95,6 +95,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
                 "rest_velocity": axis.stop.rest_velocity,
+                **({"travel_m_per_rad": axis.travel_m_per_rad} if axis.is_linear else {}),
                 **({"min_measured_speed": least} if (least := axis.min_measured_speed) else {}),
                 "extras": list(axis.blocks().extra_signals),
                 **({"unreported": list(unreported)} if (unreported := axis.unreported_signals) else {}),
@@ -159,7 +160,8 @@ def _motion_quantities(graph: RunGraph) -> list[Quantity]:
     first: dict[str, Quantity] = {}
     for quantity in written:
         first.setdefault(str(quantity.dimension), quantity)
-    return [first[unit] for unit in ("rad", "rad/s", "N*m") if unit in first]
+    units = (axis.unit(unit) for axis in graph.parts.axes.values() for unit in ("rad", "rad/s", "N*m"))
+    return [first[unit] for unit in dict.fromkeys(units) if unit in first]
 
 
 def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
@@ -268,7 +270,11 @@ def hashes_of(component: str, identity: Fingerprint) -> dict[str, Any]:
 def equipment_of(graph: RunGraph) -> dict[str, Any]:
     """Return the axes that the policy commands, the keys that say what each axis is, and the world's settings."""
     settings = {
-        name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_EQUIPMENT_KEYS}
+        name: {
+            key: canonical(value)
+            for key, value in axis.as_written
+            if key not in _NOT_EQUIPMENT_KEYS and (key != "lead" or value)
+        }
         for name, axis in graph.parts.axes.items()
     }
     outputs = [

@@ -110,7 +110,10 @@ class Startup:
         armings = self._armings
         self._run_all({name: armings[name].check_approach(pose, start.within) for name, pose in poses.items()})
         self._run_all(
-            {name: armings[name].approach(pose, start.within, start.tolerance) for name, pose in poses.items()}
+            {
+                name: armings[name].approach(pose, start.within, start.tolerance_of(self._graph.rig, name))
+                for name, pose in poses.items()
+            }
         )
 
     def release_to_external_controller(self) -> None:

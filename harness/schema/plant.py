@@ -1,13 +1,14 @@
 """A rig's `plant` and `groups`: the mechanics behind its axes, and the ordered lists of axes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from pydantic import Field
 
 from twinrig.config.document import Document, suggest
-from twinrig.config.fields import Config, Duration, Unit
+from twinrig.config.fields import Config, Duration
+from twinrig.config.motion import ByMotion, PerMotion
 from twinrig.config.vectors import Vectors
 from twinrig.schema.rig_validation import Axes, Links
 from twinrig.sdk.component import Component, component_keys
@@ -20,14 +21,14 @@ PLANT = ("plant",)
 class Coupling(Config):
     """The spring and damper between a real joint and its counterpart in the plant."""
 
-    stiffness: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+    stiffness: Annotated[ByMotion, PerMotion("N*m/rad", above=0)] | None = Field(
         default=None, description="The spring's stiffness; by default, set from the twin's inertia and the rate."
     )
-    damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = Field(
+    damping: Annotated[ByMotion, PerMotion("N*m*s/rad", at_least=0)] | None = Field(
         default=None, description="The damping; by default, set in the same way."
     )
-    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
-        default=0.2, description="How far the two may move apart before the run is aborted."
+    tolerance: Annotated[ByMotion, PerMotion("rad", above=0)] | None = Field(
+        default=None, description="How far the two may move apart before the run is aborted; by default, 0.2 rad."
     )
 
 
@@ -54,25 +55,33 @@ class RigPlant:
         return {key: parameters[port(key, axis)] for key in JOINT_PARAMETERS if port(key, axis) in parameters}
 
 
-def load_plant(document: Document, axes: Axes, links: Links, *, is_simulated: bool) -> RigPlant | None:
-    """Load the rig's plant, if it has one. Every axis but a load motor drives one of its joints. Raises FileError."""
+def load_plant(document: Document) -> RigPlant | None:
+    """Load the rig's plant, if it has one. Every axis but a load motor drives one of its joints. Raises FileError.
+
+    This precedes the validation of the axes, since a joint's type decides the units of its axis.
+    """
+    axes = document.tree["axes"]
     if (given := document.tree.get("plant")) is None:
-        for name in (name for name, axis in axes.items() if axis.joint):
+        for name in (name for name, axis in axes.items() if axis.get("joint")):
             raise document.error(("axes", name, "joint"), "needs a `plant` in the rig. Add one, or delete this.")
         return None
     own = {key: value for key, value in given.items() if key in PlantConfig.model_fields}
     with document.locating(*PLANT):
         kind = component_keys(given.get("kind"), "plant")
     component = document.validate(kind, PLANT, {key: value for key, value in given.items() if key not in own})
-    joints = {name: axis.joint or name for name, axis in axes.items() if not axis.shaft}
+    joints = {name: str(axis.get("joint") or name) for name, axis in axes.items() if not axis.get("shaft")}
     try:
         model = model_of(component, joints)
     except ConfigError as error:
         raise document.error(error.where if "axes" in error.where[:1] else (*PLANT, *error.where), str(error)) from None
-    with document.locating():
-        _check_joints(model, axes)
-        real = _real_joints(model, axes, links)
-    return RigPlant(document.validate(PlantConfig, PLANT, own), component, model, () if is_simulated else real)
+    return RigPlant(document.validate(PlantConfig, PLANT, own), component, model)
+
+
+def bind_plant(plant: RigPlant, axes: Axes, links: Links, *, is_simulated: bool) -> RigPlant:
+    """Check the axes that drive the plant's joints, and find those that stay real. Raises ConfigError."""
+    _check_joints(plant.model, axes)
+    real = _real_joints(plant.model, axes, links)
+    return replace(plant, real=() if is_simulated else real)
 
 
 def _check_joints(model: PlantModel, axes: Axes) -> None:
@@ -83,8 +92,6 @@ def _check_joints(model: PlantModel, axes: Axes) -> None:
         if axes[name].origin == "start":
             fix = "Delete it, and zero the drive at the model's zero."
             raise ConfigError(f"is start, but a joint's position must be the model's. {fix}", "axes", name, "origin")
-        if joint.is_linear:
-            raise ConfigError(f"drives {joint.name}, which is linear.", "axes", name)
 
 
 def _real_joints(model: PlantModel, axes: Axes, links: Links) -> list[str]:
@@ -117,13 +124,13 @@ def check_groups(groups: Mapping[str, Sequence[str]], axes: Collection[str], tak
                 raise ConfigError(f"is {member}, which is listed twice. Delete one.", "groups", name, index)
 
 
-def vectors_of(groups: Mapping[str, Sequence[str]], plant: RigPlant | None) -> Vectors:
+def vectors_of(groups: Mapping[str, Sequence[str]], plant: RigPlant | None, linear: Collection[str]) -> Vectors:
     if not plant:
-        return Vectors(groups)
+        return Vectors(groups, linear=linear)
     model = plant.model
     keyframes = {
         name: {axis: values[model.port("position", axis)] for axis in model.joints}
         for name, values in model.keyframes.items()
     }
     joints = {axis: joint.name for axis, joint in model.joints.items()}
-    return Vectors(groups, {}, joints, keyframes).with_signals(f"plant.{name}" for name in model.signals)
+    return Vectors(groups, {}, joints, keyframes, linear).with_signals(f"plant.{name}" for name in model.signals)

@@ -14,18 +14,20 @@ from pydantic import Field, PlainValidator, WithJsonSchema
 
 from twinrig.config.document import Document
 from twinrig.config.fields import Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label, Unit
+from twinrig.config.motion import reading_axis, travel_being_read
 from twinrig.config.registry import find_file, load_plugin, plugins
 from twinrig.config.vectors import Vectors
 from twinrig.schema import rig_validation
 from twinrig.schema.action import WITHHELD, Action
 from twinrig.schema.overrides import apply_overrides
-from twinrig.schema.plant import RigPlant, check_groups, load_plant, vectors_of
+from twinrig.schema.plant import RigPlant, bind_plant, check_groups, load_plant, vectors_of
 from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.instrument import Instrument
 from twinrig.sdk.link import FramingPair, Link
 from twinrig.sdk.plant import FRICTIONS, NOT_REPLACEABLE
+from twinrig.sdk.plant import Joint
 from twinrig.sdk.sensor import Sensor
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 
@@ -34,6 +36,7 @@ DEFAULT_RIG = "sim"
 DIRECT = "direct"  # the driver of a simulated axis
 POSTERIOR = "posterior"
 _LABGRID_PORT = 20408
+_USUAL_TRAVEL_M_PER_RAD = 0.01  # for the defaults of a simulated slide joint, which has no shaft
 _TEXT = WithJsonSchema({"type": "string"})
 _DRIVEN_ROLE = {"role": "driven", "ecu_link": None}
 _KEYS_OF_TWINS_ALONE = {"delay": "Delete it, and use a `delay` fault.", "horizon": "Move it under `twin`."}
@@ -182,7 +185,7 @@ class Rig:
 
     @property
     def vectors(self) -> Vectors:
-        return vectors_of(self.keys.groups, self.plant)
+        return vectors_of(self.keys.groups, self.plant, [name for name, axis in self.axes.items() if axis.is_linear])
 
     @property
     def joints(self) -> list[str]:
@@ -312,7 +315,7 @@ def load_rig(
     with_twins = [
         name for name, axis in (written.tree.get("axes") or {}).items() if name in rig.axes and axis.get("twin")
     ]
-    twins = {name: load_twin(written, name, rig.plant)[0] for name in with_twins}
+    twins = {name: load_twin(written, name, rig.plant, rig.axes[name].travel_m_per_rad)[0] for name in with_twins}
     return dataclasses.replace(rig, written_twins=twins)
 
 
@@ -337,18 +340,22 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     for action in keys.actions.values():
         action.keep_secret(secrets)
     links = {name: _load_link(document, name) for name in keys.links}
-    axes = {name: _load_axis(document, name, links) for name in keys.axes}
+    plant = load_plant(document)
+    axes = {name: _load_axis(document, name, links, plant) for name in keys.axes}
     links |= {
         axis.link: links[axis.link].with_fd_timing(axis.fd_timing)
         for axis in axes.values()
         if axis.link and axis.fd_timing
     }
     sensors = {name: _load_sensor(document, name, links) for name in keys.sensors}
-    plant = load_plant(document, axes, links, is_simulated=form == "sim")
+    with document.locating():
+        plant = plant and bind_plant(plant, axes, links, is_simulated=form == "sim")
     joints = list(plant.model.joints) if plant else []
     axes |= {name: axes[name].model_copy(update={"origin": "drive"}) for name in joints}
     loaded = {
-        name: load_twin(document, name, plant) for name, axis in axes.items() if axis.twin is not None or name in joints
+        name: load_twin(document, name, plant, axis.travel_m_per_rad)
+        for name, axis in axes.items()
+        if axis.twin is not None or name in joints
     }
     twins = {name: twin for name, (twin, _) in loaded.items()}
     posteriors = {name: posterior for name, (_, posterior) in loaded.items() if posterior}
@@ -408,12 +415,27 @@ def _load_link(document: Document, name: str) -> Link:
     return document.validate(kind, ("links", name))
 
 
-def _load_axis(document: Document, name: str, links: dict[str, Link]) -> Driver:
+def _travel_without_lead(keys: Mapping[str, Any], joint: Joint) -> float | None:
+    """Check that an axis moves as its joint does. Return its travel per radian if the joint alone makes it linear."""
+    has_lead = keys.get("lead") is not None
+    if has_lead and not joint.is_linear:
+        raise ConfigError(f"makes the axis linear, but its joint {joint.name} is rotary. Delete it.", "lead")
+    if has_lead or not joint.is_linear:
+        return None
+    if keys["driver"] != DIRECT or keys.keys() & {"gear_ratio", "torque_constant"}:
+        fix = "Add the travel for one turn of the output shaft, such as 10 mm."
+        raise ConfigError(f"is missing, and a motor on the linear joint {joint.name} needs it. {fix}", "lead")
+    return _USUAL_TRAVEL_M_PER_RAD
+
+
+def _load_axis(document: Document, name: str, links: dict[str, Link], plant: RigPlant | None) -> Driver:
     with document.locating("axes", name):
         if name in _RESERVED_NAMES:
             raise ConfigError("has a name that signals already use. Rename the axis.")
         kind: type[Driver] = load_plugin("drivers", document.at(("axes", name)).get("driver"), "driver")
-        axis = document.validate(kind, ("axes", name))
+        joint = plant.model.joints.get(name) if plant else None
+        with reading_axis(_travel_without_lead(document.at(("axes", name)), joint) if joint else None):
+            axis = document.validate(kind, ("axes", name))
         if axis.driver == DIRECT:
             if axis.link:
                 raise ConfigError("is given, but a direct axis has no link. Delete it.", "link")
@@ -452,9 +474,18 @@ class _PosteriorKey(Config):
     posterior: ExistingFile
 
 
-def load_twin(document: Document, axis: str, plant: RigPlant | None = None) -> tuple[Component, Posterior | None]:
+def load_twin(
+    document: Document, axis: str, plant: RigPlant | None = None, travel_m_per_rad: float | None = None
+) -> tuple[Component, Posterior | None]:
     """Load an axis's twin, and the posterior that it names, if any. Raises FileError."""
+    with reading_axis(travel_m_per_rad):
+        return _load_twin(document, axis, plant)
+
+
+def _load_twin(document: Document, axis: str, plant: RigPlant | None) -> tuple[Component, Posterior | None]:
     path, given = ("axes", axis, "twin"), document.at(("axes", axis)).get("twin") or {}
+    if POSTERIOR in given and travel_being_read():
+        raise document.error((*path, POSTERIOR), "cannot be used on a linear axis. Give the twin's values as keys.")
     posterior = _load_posterior(document, path, given) if POSTERIOR in given else None
     keys = twin_keys(given, posterior)
     if not plant or axis not in plant.model.joints or axis in plant.real:
@@ -495,7 +526,7 @@ def _check_posterior(posterior: Posterior, given: dict[str, Any]) -> None:
     model = posterior.document.model
     if model.motion != "rotary":
         raise ConfigError(
-            f"describes {model.motion} motion, in m and N, but a rig's axes are rotary. Calibrate at the shaft: "
+            f"describes {model.motion} motion, in m and N, but this axis is rotary. Calibrate at the shaft: "
             "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
             POSTERIOR,
         )

@@ -170,6 +170,8 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors, *, is_substituted: 
                 raise ConfigError(
                     "would put more than two motors, or one twice, on a shaft. Keep one.", "axes", name, "shaft"
                 )
+            if axis.is_linear != axes[axis.shaft].is_linear:
+                raise ConfigError("joins a linear axis and a rotary one. Give both a `lead`.", "axes", name, "shaft")
             if is_real(axis) != is_real(axes[axis.shaft]) or bool(axis.link) != bool(axes[axis.shaft].link):
                 raise ConfigError(
                     "joins two motors that are not both real, emulated or simulated.", "axes", name, "shaft"
@@ -181,9 +183,12 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors, *, is_substituted: 
                 raise ConfigError(f"{cause} Delete it, and give that sensor `limits`.", "axes", name, "truth")
             signals = sensors[axis.truth].signal_units
             shared = [field for field in ("position", "velocity", "torque") if field in signals]
-            if not shared or any(dimension_of(signals[field]) != dimension_of(MEASURED[field]) for field in shared):
+            if not shared or any(
+                dimension_of(signals[field]) != dimension_of(axis.unit(MEASURED[field])) for field in shared
+            ):
+                position = "a length" if axis.is_linear else "an angle"
                 raise ConfigError(
-                    f"is {axis.truth}, which must have a signal called position (an angle), velocity or torque.",
+                    f"is {axis.truth}, which must have a signal called position ({position}), velocity or torque.",
                     "axes",
                     name,
                     "truth",

@@ -7,11 +7,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import Config, Duration, Unit
+from twinrig.config.fields import Config, Duration
+from twinrig.config.motion import ByMotion, PerMotion
 from twinrig.config.units import NO_DIMENSION, Quantity, parse_quantity
 from twinrig.loop.axis import Mode
 from twinrig.schema.rig import Rig
 from twinrig.util.errors import ConfigError
+
+_TOLERANCE_RAD = 0.1
 
 
 def _read_pose(given: Any) -> str | dict[str, list[Quantity]]:
@@ -38,13 +41,14 @@ class Start(Config):
 
     pose: Pose = Field(description="The name of a keyframe of the plant, or the position of each axis or group.")
     within: Duration = Field(default=2.0, description="The time that the move takes.")
-    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
-        default=0.1, description="How far from the pose an axis may be after the move. Beyond that the run is blocked."
+    tolerance: Annotated[ByMotion, PerMotion("rad", above=0)] | None = Field(
+        default=None,
+        description="How far from the pose an axis may end before the run is blocked; by default, 0.1 rad.",
     )
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+    kp: Annotated[ByMotion, PerMotion("N*m/rad", above=0)] | None = Field(
         default=None, description="The stiffness during the move; by default, each drive's own position mode is used."
     )
-    kd: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = Field(
+    kd: Annotated[ByMotion, PerMotion("N*m*s/rad", at_least=0)] | None = Field(
         default=None, description="With `kp`: the damping during the move."
     )
 
@@ -53,6 +57,20 @@ class Start(Config):
         if (self.kp is None) != (self.kd is None):
             raise ConfigError("is missing. Give both `kp` and `kd`, or neither.", "kd" if self.kp else "kp")
         return self
+
+    def tolerance_of(self, rig: Rig, name: str) -> float:
+        axis = rig.axes[name]
+        if self.tolerance and (axis.is_linear in self.tolerance.values or not self._is_mixed(rig)):
+            return self.tolerance.for_axis(name, axis.is_linear, "tolerance")
+        return _TOLERANCE_RAD * (axis.travel_m_per_rad or 1.0)
+
+    def _is_mixed(self, rig: Rig) -> bool:
+        return len({rig.axes[name].is_linear for name, _ in self._positions(rig)}) > 1
+
+    def gains_of(self, rig: Rig, name: str) -> dict[str, float]:
+        """Return an axis's `kp` and `kd` during the move, which are 0 in the drive's own position mode."""
+        gains, is_linear = {"kp": self.kp, "kd": self.kd}, rig.axes[name].is_linear
+        return {key: gain.for_axis(name, is_linear, key) if gain else 0.0 for key, gain in gains.items()}
 
     def applied_to(self, rig: Rig) -> Rig:
         """Return the rig with this starting pose. Raises ConfigError."""
@@ -64,7 +82,9 @@ class Start(Config):
             if axis.role == "driven" and not (Mode.IMPEDANCE in axis.modes if self.kp else axis.hold_mode):
                 mode = "an impedance mode" if self.kp else "a mode that holds a position"
                 raise ConfigError(f"moves {name}, whose drive lacks {mode}. Leave it out.", "pose")
-            for key in (key for key in ("kp", "kd") if self.kp and getattr(self, key) > axis.greatest_gain(key)):
+            self.tolerance_of(rig, name)
+            gains = self.gains_of(rig, name)
+            for key in (key for key in gains if self.kp and gains[key] > axis.greatest_gain(key)):
                 raise ConfigError(f"is above the {axis.greatest_gain(key):g} that {name} allows. Lower it.", key)
         return replace(rig, start_positions=positions, start_keyframe=self.pose if isinstance(self.pose, str) else None)
 

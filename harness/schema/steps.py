@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from twinrig.config.document import Document, suggest
 from twinrig.config.expressions import names_in
 from twinrig.config.fields import AnyQuantity, Config, Duration, Identifier, Integer, Label
+from twinrig.config.motion import unit_like
 from twinrig.config.units import Quantity, display_units_of, parse_quantity
 from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.record.plan import PlannedProcedure, PlannedStep, StepSpans
@@ -78,6 +79,8 @@ class Setpoint:
     """What one step commands in one field of an axis."""
 
     wave: Wave
+    unit: str  # rotary or linear, as it was written
+    path: KeyPath  # in the scenario
     is_step: bool = False  # it is meant to jump, even where the mode changes
 
 
@@ -304,9 +307,11 @@ class _Expansion:
 
     def _setpoint(self, step: Step, path: KeyPath, name: str, given: object) -> Setpoint:
         if not isinstance(given, dict):
-            return Setpoint(Wave([(0.0, parse_quantity(given).to(SETPOINT[name]))]))
+            unit = unit_like(SETPOINT[name], quantity := parse_quantity(given))
+            return Setpoint(Wave([(0.0, quantity.to(unit))]), unit, path)
         waveform, length_s = self._document.validate(Waveform, path, given), step.duration or step.within or 0.0
-        wave = waveform.wave(SETPOINT[name])
+        unit = unit_like(SETPOINT[name], parse_quantity(f"1 {waveform.own_unit}"))
+        wave = waveform.wave(unit)
         waveform.check_timing(self._rate_hz, length_s, "step")
         # An `until` may end a ramp on purpose, as in a search for the breakaway torque.
         if step.duration and (ends_s := waveform.schedule_ends_s) > length_s + 1e-9:
@@ -314,7 +319,7 @@ class _Expansion:
         self._points += len(wave.points)
         if self._points > MAX_POINTS:
             raise ConfigError(f"takes the steps beyond {MAX_POINTS} points in all. Use `repeat`, or split the test.")
-        return Setpoint(wave, is_step=waveform.step is not None)
+        return Setpoint(wave, unit, path, is_step=waveform.step is not None)
 
     def _substituted(self, node: object, variables: Mapping[str, Quantity]) -> object:
         """Replace each value that is the name of a variable, with or without a minus sign."""

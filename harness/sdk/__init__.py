@@ -18,7 +18,9 @@ from twinrig.config.fields import (
     Time,
     Torque,
     Unit,
+    read_lead,
 )
+from twinrig.config.motion import OutputTorque, OutputUnit, check_motion, reading_axis, unit_for, unit_like
 from twinrig.config.registry import plugins
 from twinrig.config.scales import Scale, parse_scale
 from twinrig.config.units import NO_DIMENSION, Quantity, dimension_of, parse_quantity, show
@@ -286,6 +288,8 @@ __all__ = [
     "MessageLayout",
     "Mode",
     "OpenPort",
+    "OutputTorque",
+    "OutputUnit",
     "OverrideFault",
     "Phase",
     "PollTimers",
@@ -339,6 +343,7 @@ __all__ = [
     "bus_framing",
     "can_bits",
     "check_lasts_a_tick",
+    "check_motion",
     "choose_bus_axis",
     "clamp",
     "copy_content",
@@ -394,8 +399,10 @@ __all__ = [
     "put_raw",
     "put_value",
     "read_dbc",
+    "read_lead",
     "read_saved_text",
     "read_text",
+    "reading_axis",
     "real_timing",
     "record_at",
     "refuse_problems",
@@ -412,6 +419,8 @@ __all__ = [
     "u16",
     "u32",
     "uniform",
+    "unit_for",
+    "unit_like",
     "units_of",
     "values_of",
     "view",

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, create_mo
 from pydantic.fields import FieldInfo
 
 from twinrig.config.document import Document, suggest
-from twinrig.config.fields import Config, Identifier, Port, Unit, check_port, check_si_unit
+from twinrig.config.fields import Config, Identifier, Port, PortUnits, Unit, check_port, check_si_unit
 from twinrig.config.registry import Group, load_plugin
 from twinrig.config.units import parse_quantity
 from twinrig.config.user_code import UserCode
@@ -35,7 +35,7 @@ from twinrig.util.errors import ConfigError, KeyPath
 
 HostedFunction = Callable[[Sequence[float], float], Sequence[float]]  # (inputs, time_s) -> outputs
 ComponentKind = Literal["policy", "world", "twin", "plant"]
-Ports = Mapping[str, str | tuple[str, int]]  # each port's unit, and for an array its size too
+Ports = Mapping[str, PortUnits]  # each port's unit, and for an array its size too
 ANY_UNIT = "any"  # of an input that takes a signal in any unit
 
 
@@ -104,19 +104,24 @@ class Component(Config):
 
     def block_spec_on(self, vectors: Vectors) -> BlockSpec:
         """Return the block on a rig, with each array port connected element by element. Raises ConfigError."""
-        spec, connect = self.block_spec(), dict[str, str]()
-        sizes = sizes_of(spec.reads) | sizes_of(spec.writes)
-        for port, signal in spec.connect.items():
-            try:
-                signals, size = vectors.scalars(signal), sizes.get(port, 0)
-            except ConfigError as error:
-                raise ConfigError(str(error), "connect", port) from error
-            if port in sizes and len(signals) != (size or 1):
-                found, declared = (f"a vector of {n}" if n > 1 else "one value" for n in (len(signals), size))
-                fix = "Connect another signal, or change the port's size. A group needs its rig."
-                raise ConfigError(f"is {signal}, which is {found}, but the port is {declared}. {fix}", "connect", port)
-            connect |= zip(elements(port, size) or [port], signals, strict=False)
-        return dataclasses.replace(spec, connect=connect)
+        return connect_elements(self.block_spec(), vectors)
+
+
+def connect_elements(spec: BlockSpec, vectors: Vectors) -> BlockSpec:
+    """Connect each array port element by element. Raises ConfigError."""
+    connect = dict[str, str]()
+    sizes = sizes_of(spec.reads) | sizes_of(spec.writes)
+    for port, signal in spec.connect.items():
+        try:
+            signals, size = vectors.scalars(signal), sizes.get(port, 0)
+        except ConfigError as error:
+            raise ConfigError(str(error), "connect", port) from error
+        if port in sizes and len(signals) != (size or 1):
+            found, declared = (f"a vector of {n}" if n > 1 else "one value" for n in (len(signals), size))
+            fix = "Connect another signal, or change the port's size. A group needs its rig."
+            raise ConfigError(f"is {signal}, which is {found}, but the port is {declared}. {fix}", "connect", port)
+        connect |= zip(elements(port, size) or [port], signals, strict=False)
+    return dataclasses.replace(spec, connect=connect)
 
 
 class Foreign(Component):
@@ -208,6 +213,7 @@ def _decorator(component_kind: ComponentKind) -> Callable[..., Callable[[Callabl
         with annotated fields, or maps names to units. `state` lists names that start at 0, or gives initial values.
         A `Record` class can be given for `reads`, `writes` or `state`, so that mypy checks the function.
         An array port is declared as `("rad", 12)`, and an array in the state by a list of initial values.
+        One for a group of rotary and linear axes has a unit for each element, as in `(("rad", "m"), 2)`.
         """
         fields = _fields_of(parameters)
         inputs, outputs, initial_values = _units_of_ports(reads), _units_of_ports(writes), _initial_state(state)

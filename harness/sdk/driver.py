@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from numpy.typing import ArrayLike
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from twinrig.config.fields import Config, Duration, Label, Time, Unit
+from twinrig.config.fields import Config, Duration, Label, Lead, Time, Unit, read_lead
+from twinrig.config.motion import reading_axis, travel_being_read, unit_for
 from twinrig.loop.axis import DRIVE_LIMITS, Mode
 from twinrig.loop.block import Block
 from twinrig.loop.io.frames import Frame, Message
@@ -127,6 +128,10 @@ class Driver(Config):
     gear_ratio: Annotated[float, Unit("", above=0)] = Field(
         default=1.0, description="The turns of the drive's shaft for one turn of the output shaft."
     )
+    lead: Lead | None = Field(
+        default=None,
+        description="The travel for one turn of the output shaft, such as `10 mm`, which makes the axis linear.",
+    )
     direction: Literal["forward", "reverse"] = Field(
         default="forward", description="Whether the output shaft counts in the drive's direction, or in reverse."
     )
@@ -176,6 +181,38 @@ class Driver(Config):
     ignored_ids: ClassVar[Collection[int]] = ()  # 11-bit ids among `claimed_ids` that are known to have no effect
     fd_timing: ClassVar[str] = ""  # the `ip link` arguments for the drive's CAN FD bit timing on SocketCAN
     exact_position_rad: ClassVar[float] = math.inf  # at the drive's shaft; beyond it, positions lose resolution
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_motion(cls, given: object, validate: Callable[[object], Self]) -> Self:
+        """Read a linear axis's keys in linear units, and make its `gear_ratio` the drive's radians for one metre.
+
+        A driver therefore converts between the drive and the output in the same way on any axis.
+        """
+        if not isinstance(given, dict):
+            return validate(given)
+        try:
+            travel = travel_being_read() if given.get("lead") is None else read_lead(given["lead"]) / math.tau
+        except ConfigError as error:
+            raise ConfigError(str(error), "lead") from None
+        with reading_axis(travel):
+            axis = validate({"stop": {}, **given} if travel else given)
+        if axis.lead:
+            vars(axis)["gear_ratio"] *= math.tau / axis.lead
+        return axis
+
+    @property
+    def travel_m_per_rad(self) -> float | None:
+        """The travel for one radian of the output shaft, or None on a rotary axis."""
+        return self.limits.travel_m_per_rad
+
+    @property
+    def is_linear(self) -> bool:
+        return self.travel_m_per_rad is not None
+
+    def unit(self, rotary_unit: str) -> str:
+        """Return the unit that a quantity at the output has on this axis, such as N for N*m on a linear one."""
+        return unit_for(rotary_unit, self.is_linear)
 
     @property
     def as_written(self) -> "Driver":

@@ -6,7 +6,15 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Angle, AnyQuantity, Config, Duration, Fraction, Speed, Temperature, Unit, Voltage
+from twinrig.config.fields import AnyQuantity, Config, Duration, Fraction, Temperature, Voltage
+from twinrig.config.motion import (
+    OutputSpeed,
+    OutputUnit,
+    Position,
+    scale_defaults,
+    travel_being_read,
+    unit_for,
+)
 from twinrig.config.units import DisplayUnit, display_units_in, show
 from twinrig.util.errors import ConfigError
 
@@ -17,23 +25,25 @@ _FULL_TORQUE_AT_RAD, _FULL_TORQUE_AT_RAD_S = 0.01, 1.0
 class Limits(Config):
     """An axis's limits, at the output shaft. No scenario can raise them."""
 
-    velocity: Speed = Field(description="The highest speed that may be commanded or reached.")
-    torque: Annotated[float, Unit("N*m", above=0)] = Field(description="The highest torque that may be commanded.")
+    velocity: OutputSpeed = Field(description="The highest speed that may be commanded or reached.")
+    torque: Annotated[float, OutputUnit("N*m", above=0)] = Field(
+        description="The highest torque that may be commanded."
+    )
     torque_tolerance: Fraction = Field(
         default=0.1, description="The fraction by which reported torque may ripple above the limit."
     )
-    kp: Annotated[float, Unit("N*m/rad", above=0)] | None = Field(
+    kp: Annotated[float, OutputUnit("N*m/rad", above=0)] | None = Field(
         default=None,
         description="The highest stiffness that a command may request; by default, `torque` over 0.01 rad.",
     )
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+    kd: Annotated[float, OutputUnit("N*m*s/rad", above=0)] | None = Field(
         default=None, description="The highest damping that a command may request; by default, `torque` over 1 rad/s."
     )
-    position: tuple[Angle, Angle] = Field(
+    position: tuple[Position, Position] = Field(
         default=(-math.inf, math.inf),
         description="The `[LOW, HIGH]` angles; the run aborts when the axis could no longer brake inside them.",
     )
-    deceleration: Annotated[float, Unit("rad/s^2", above=0)] | None = Field(
+    deceleration: Annotated[float, OutputUnit("rad/s^2", above=0)] | None = Field(
         default=None,
         description="The deceleration that braking can rely on; by default, half of `torque` over the inertia.",
     )
@@ -46,6 +56,7 @@ class Limits(Config):
     )
     command_age: Duration = Field(default=0.5, description="The longest time without a new command from the policy.")
     _display_units: dict[str, DisplayUnit] = {}
+    _travel_m_per_rad: float | None = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -53,9 +64,17 @@ class Limits(Config):
         limits = validate(given)
         if isinstance(given, dict):
             limits._display_units = display_units_in(given.values())
+            limits._travel_m_per_rad = travel_being_read()
         return limits
 
+    @property
+    def travel_m_per_rad(self) -> float | None:
+        """The travel that stands for a radian in defaults, if these are the limits of a linear axis."""
+        return self._travel_m_per_rad
+
     def display_unit(self, si_unit: str) -> DisplayUnit:
+        """Return the unit in which to show a value. On a linear axis, a rotary unit stands for its counterpart."""
+        si_unit = unit_for(si_unit, self.travel_m_per_rad is not None)
         return self._display_units.get(si_unit) or DisplayUnit(name=si_unit)
 
     def show(self, value: float, si_unit: str) -> str:
@@ -71,11 +90,11 @@ class Limits(Config):
 
     @property
     def max_kp(self) -> float:
-        return self.kp or self.torque / _FULL_TORQUE_AT_RAD
+        return self.kp or self.torque / (_FULL_TORQUE_AT_RAD * (self.travel_m_per_rad or 1.0))
 
     @property
     def max_kd(self) -> float:
-        return self.kd or self.torque / _FULL_TORQUE_AT_RAD_S
+        return self.kd or self.torque / (_FULL_TORQUE_AT_RAD_S * (self.travel_m_per_rad or 1.0))
 
 
 class SignalLimit(Config):
@@ -109,11 +128,16 @@ class SignalLimit(Config):
 class Park(Config):
     """The position that a load is moved to before the drive is disabled."""
 
-    position: Angle = Field(description="The angle at which the load can rest without torque.")
-    velocity: Speed = Field(description="The speed of the move to that angle.")
-    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
+    position: Position = Field(description="The angle at which the load can rest without torque.")
+    velocity: OutputSpeed = Field(description="The speed of the move to that angle.")
+    tolerance: Annotated[float, OutputUnit("rad", above=0)] = Field(
         default=0.05, description="How far from `position` the axis may be, and still count as parked."
     )
+
+    @model_validator(mode="after")
+    def _scale_defaults(self) -> Self:
+        scale_defaults(self, "tolerance")
+        return self
 
 
 class Brake(Config):
@@ -124,9 +148,14 @@ class Brake(Config):
     within: Duration = Field(
         default=2.0, description="The longest time that the drive holds the load while the brake engages."
     )
-    tolerance: Annotated[float, Unit("rad", above=0)] = Field(
+    tolerance: Annotated[float, OutputUnit("rad", above=0)] = Field(
         default=0.5, description="The angle by which the load may sink while the drive holds it."
     )
+
+    @model_validator(mode="after")
+    def _scale_defaults(self) -> Self:
+        scale_defaults(self, "tolerance")
+        return self
 
 
 class Stop(Config):
@@ -138,19 +167,25 @@ class Stop(Config):
         default="brake",
         description="What the axis does before it is disabled. All those that `damp` or `hold` are disabled together.",
     )
-    kd: Annotated[float, Unit("N*m*s/rad", above=0)] | None = Field(
+    kd: Annotated[float, OutputUnit("N*m*s/rad", above=0)] | None = Field(
         default=None, description="With `method: damp`: the damping under which the robot sinks to rest."
     )
-    rest_velocity: Speed = Field(default=0.5, description="The speed below which the axis counts as at rest.")
+    rest_velocity: OutputSpeed = Field(default=0.5, description="The speed below which the axis counts as at rest.")
     idle_within: Duration = Field(default=1.0, description="The time allowed for the drive to report that it is idle.")
     rest_within: Duration = Field(
         default=10.0, description="The time allowed for braking and parking, and again for coasting."
     )
 
     @model_validator(mode="after")
+    def _scale_defaults(self) -> Self:
+        scale_defaults(self, "rest_velocity")
+        return self
+
+    @model_validator(mode="after")
     def _check_damping(self) -> Self:
         if self.method == "damp" and not self.kd:
-            raise ConfigError("is missing, and `method: damp` needs it. Add one, such as 2 N*m*s/rad.", "kd")
+            example = "200 N*s/m" if travel_being_read() else "2 N*m*s/rad"
+            raise ConfigError(f"is missing, and `method: damp` needs it. Add one, such as {example}.", "kd")
         if self.kd and self.method != "damp":
             raise ConfigError("can be used only with `method: damp`. Delete it.", "kd")
         return self

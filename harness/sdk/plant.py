@@ -74,13 +74,15 @@ def model_of(plant: Component, joints: Mapping[str, str]) -> PlantModel:
     spec, count = plant.block_spec(), len(joints)
     if spec.connect:
         raise ConfigError("is given, but a plant is always connected to the rig's axes. Delete it.", "connect")
-    is_linear = spec.reads.get("torque[0]") == "N"
+    linear = [dimension_of(spec.reads.get(name, "")) == dimension_of("N") for name in elements("torque", count)]
     for port, units in JOINT_UNITS.items():
         side, declared = ("reads", spec.reads) if port == "torque" else ("writes", spec.writes)
         found = {
             name: dimension_of(unit) for name, unit in declared.items() if side == "reads" or port_of(name) == port
         }
-        if found != dict.fromkeys(elements(port, count), dimension_of(units[is_linear])):
-            fix = f'Declare "{port}": ("{units[is_linear]}", {count}) in `{side}`' + ", alone" * (side == "reads")
+        required = [units[is_linear] for is_linear in linear]
+        if found != dict(zip(elements(port, count), map(dimension_of, required), strict=True)):
+            form = str(tuple(required)).replace("'", '"') if len(set(required)) > 1 else f'"{required[0]}"'
+            fix = f'Declare "{port}": ({form}, {count}) in `{side}`' + ", alone" * (side == "reads")
             raise ConfigError(f"does not fit the rig's {count} axes. {fix}.", "kind")
-    return PlantModel(spec, {axis: Joint(axis, is_linear) for axis in joints})
+    return PlantModel(spec, {axis: Joint(axis, is_linear) for axis, is_linear in zip(joints, linear, strict=True)})

@@ -21,6 +21,12 @@ from twinrig.sdk.fingerprint import differs_from_stored, identify
 from twinrig.tools.instruments import limit_warnings
 from twinrig.util.errors import FileError
 
+_LINEAR_AXIS = {
+    "driver": "direct",
+    "lead": "10 mm",
+    "limits": {"velocity": "10 m/s", "torque": "10 kN"},
+    "twin": {"inertia": "1 kg"},
+}
 _SERVED_RIG = "ecu-served"
 _AXIS_SIGNAL = re.compile(
     r"\b(?!inputs\.|plant\.|world\.|policy\.|fault\.|tick\.|step\.)([A-Za-z_]\w*)\.(?:command|seen|position|velocity|torque)\b"
@@ -92,14 +98,21 @@ def _is_rig(given: str) -> bool:
 
 
 def _build_on_simulated_rig(scenario: Scenario) -> RunGraph:
-    """Build the scenario on a generated rig that has the axes and actions which it names."""
+    """Build the scenario on a generated rig that has the axes and actions which it names, all rotary or all linear."""
     if external := external_of(scenario):
         return _build_on_served_rig(scenario, external)
     document = Document.read(find_file("rig", DEFAULT_RIG))
     (template,) = document.tree["axes"].values()
     document.tree["axes"] = dict.fromkeys(_connected_axes(scenario) or document.tree["axes"], template)
     document.tree["actions"] = _placeholder_actions(scenario)
-    return build_graph(scenario, rig_from(document))
+    try:
+        return build_graph(scenario, rig_from(document))
+    except FileError as as_rotary:
+        document.tree["axes"] = dict.fromkeys(document.tree["axes"], _LINEAR_AXIS)
+        try:
+            return build_graph(scenario, rig_from(document))
+        except FileError:
+            raise as_rotary from None
 
 
 def _build_on_served_rig(scenario: Scenario, external: External) -> RunGraph:

@@ -93,7 +93,7 @@ class SegmentValidity:
             rows = segment.since(earlier.last_s) if earlier else segment
             frozen, self._still[axis] = data.still_intervals(rows, axis, earlier)
             if frozen:
-                yield data.describe_frozen(axis, frozen)
+                yield data.describe_frozen(axis, frozen, segment.plan.axes[axis].unit("rad"))
 
     def _follow_faults(self, rows: Segment, overlapping: Segment, events: list[DriveEvent]) -> None:
         hidden, excess = self.faults.hidden, self.faults.excess_torque

@@ -78,13 +78,13 @@ class StillInterval(NamedTuple):
 def readback_frozen(record: RunFolder, _result: RunResult) -> Iterator[str]:
     for name in record.plan.axes:
         if frozen := frozen_feedback(record, name):
-            yield describe_frozen(name, frozen)
+            yield describe_frozen(name, frozen, record.plan.axes[name].unit("rad"))
 
 
-def describe_frozen(axis: str, frozen: StillInterval) -> str:
+def describe_frozen(axis: str, frozen: StillInterval, unit: str) -> str:
     return (
         f"the feedback of {axis} is frozen from {show(frozen.first_s, 's')}: its position "
-        f"stays the same while its velocity adds up to {show(abs(frozen.travel_rad), 'rad')}"
+        f"stays the same while its velocity adds up to {show(abs(frozen.travel_rad), unit)}"
     )
 
 
@@ -114,7 +114,7 @@ def still_intervals(
     is_long = (
         np.add.reduceat(intervals_s, starts) + (times[starts] - firsts_s) > record.plan.axes[axis].max_ages_s["age"]
     )
-    chosen = [*np.flatnonzero(is_long & (np.abs(travel) > _FROZEN_TRAVEL_RAD))[:1], -1]
+    chosen = [*np.flatnonzero(is_long & (np.abs(travel) > _FROZEN_TRAVEL_RAD * record.plan.axes[axis].radian))[:1], -1]
     *frozen, last = (StillInterval(float(firsts_s[n]), float(lasts_s[n]), float(travel[n])) for n in chosen)
     return next(iter(frozen), None), last
 
@@ -143,8 +143,8 @@ def unmeasured_motion(record: RunFolder) -> Iterator[str]:
             if f"{name}.position" in reading.signals or reads_slow_velocity:
                 yield (
                     f"{reading.name} reads the motion of {name}, which its sensorless drive does not measure below "
-                    f"{show(axis.min_measured_speed, 'rad/s')}. Check only its velocity above that, or give the "
-                    "axis a reference sensor with `truth`"
+                    f"{show(axis.min_measured_speed, axis.unit('rad/s'))}. Check only its velocity above that, "
+                    "or give the axis a reference sensor with `truth`"
                 )
 
 

@@ -155,7 +155,7 @@ def _not_following(record: RunFolder, name: str, mode: Mode, rows: Flags, size: 
         setpoint, readback = signals[f"{name}.sent.{field}"], signals[f"{name}.{field}"]
         start = readback[0] if mode == Mode.POSITION else 0.0
         effort, error, centred = limit, np.abs(setpoint - readback), readback - readback[0]
-        floor = _MIN_ANGLE_RAD if mode == Mode.POSITION else rest_rad_s
+        floor = _MIN_ANGLE_RAD * axis.radian if mode == Mode.POSITION else rest_rad_s
         threshold = max(_FAR_FRACTION * np.abs(setpoint - start)[rows].max(), floor)
         variance = window_means(centred**2, size) - window_means(centred, size) ** 2
         is_moving = variance > (_MOVING_FRACTION * window_means(error, size)) ** 2

@@ -348,9 +348,10 @@ def contradicted(record: RunFolder, result: RunResult) -> Iterator[str]:
     for fault in result.faults:
         if fault.effect == NO_EFFECT and (excess := excess_torque(record, fault)):
             time_s, torque_nm, limit_nm = excess
+            unit = record.plan.axes[fault.axes[0]].unit("N*m")
             yield (
                 f"the drive ignored the fault {fault.name}: at {show(time_s, 's')} it reported "
-                f"{fault.show(torque_nm, 'N*m')}, under a limit of {fault.show(limit_nm, 'N*m')}"
+                f"{fault.show(torque_nm, unit)}, under a limit of {fault.show(limit_nm, unit)}"
             )
 
 

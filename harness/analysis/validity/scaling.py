@@ -30,7 +30,8 @@ def velocity_scale_wrong(record: RunFolder, _result: RunResult) -> Iterator[str]
         )
         # A drive that is not enabled may restart, or move its origin.
         is_measured = (state == State.ENABLED) & (np.abs(velocity) >= axis.min_measured_speed) & np.isfinite(position)
-        if (ratio := _mismatch(times_s, position, np.where(is_measured, velocity, np.nan))) is not None:
+        velocity_rad_s = np.where(is_measured, velocity, np.nan) / axis.radian
+        if (ratio := _mismatch(times_s, position / axis.radian, velocity_rad_s)) is not None:
             yield (
                 f"the velocity that {name} reports is {ratio:.3g} times the rate at which its position changes. "
                 "One of the two has a wrong scale: check the rig's model, ranges or units for this drive"

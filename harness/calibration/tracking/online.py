@@ -66,6 +66,8 @@ class OnlineTracker:
         plan, model = record.plan, tracker.twin.model
         modes = {name: Mode[about.mode.upper()] for name, about in plan.axes.items() if about.mode}
         self._axis = axis = _tracked_axis(tracker, reading, folder.name, modes)
+        if plan.axes[axis].travel_m_per_rad:
+            raise FileError(f"{folder}: {axis} is linear, and `track` follows only rotary axes while they run.")
         self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan.period_s
         longest_delay_s = model.parameters(model.values(np.full((1, len(model.names)), 1 - 1e-6)))[0, -1]
         self._lead_s = longest_delay_s + _LEAD_ROWS * self._period_s

@@ -31,6 +31,15 @@ def _unit(station: Station, axis: str, field: str) -> DisplayUnit:
     return station.rig.axes[axis].limits.display_unit(MEASURED[field])
 
 
+def _cell(station: Station, axis: str, selected: str, field: str) -> str:
+    """Show a value in the heading's unit, or with its own if only one of the two axes is linear."""
+    value, axes = station.readings.latest.get(f"{axis}.{field}", math.nan), station.rig.axes
+    if axes[axis].unit(MEASURED[field]) == axes[selected].unit(MEASURED[field]):
+        return _number(value / _unit(station, selected, field).scale)
+    unit = _unit(station, axis, field)
+    return f"{_number(value / unit.scale)} {unit.name}"
+
+
 def values_table(station: Station, selected: str) -> Table:
     latest = station.readings.latest
     numbers = (
@@ -40,9 +49,7 @@ def values_table(station: Station, selected: str) -> Table:
     table = _table(Column("axis", no_wrap=True), Column("state", min_width=7), *numbers)
     for name in station.rig.axes:
         state = next((one for one in State if one == latest.get(f"{name}.state")), State.UNKNOWN).name.lower()
-        cells = [
-            _number(latest.get(f"{name}.{one}", math.nan) / _unit(station, selected, one).scale) for one in MEASURED
-        ]
+        cells = [_cell(station, name, selected, field) for field in MEASURED]
         table.add_row(
             f"{'>' if name == selected else ' '} {name}", state, *cells, style="bold" if name == selected else ""
         )
@@ -65,7 +72,7 @@ def remarks(station: Station) -> Text:
 def axis_plots(station: Station, axis: str, width: int, height: int) -> Text:
     limits, plots = station.rig.axes[axis].limits, []
     min_ranges = {
-        "position": _MIN_RANGE_RAD,
+        "position": _MIN_RANGE_RAD * (limits.travel_m_per_rad or 1.0),
         "velocity": _MIN_RANGE_SHARE * limits.velocity,
         "torque": _MIN_RANGE_SHARE * limits.torque,
     }

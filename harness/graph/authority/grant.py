@@ -132,7 +132,7 @@ def command_bounds(manifest: Manifest, rig: Rig, modes: Mapping[str, Mode]) -> d
         if name not in known:
             raise manifest.document.error(("authority", "commands", name), f"is not a command. {suggest(name, known)}")
         with manifest.document.locating("authority", "commands", name):
-            low.to(SETPOINT[name.partition(".")[2]])
+            low.to(rig.vectors.command_unit(*name.split(".")))
     bounds = {}
     for axis, mode in modes.items():
         limits = rig.axes[axis].limits

@@ -147,6 +147,8 @@ class AuthorityWiring:
 
     def _grant_parameters(self) -> dict[str, float]:
         grant, travel = self._grant, self._keys.context.travel
+        for name in (name for name in self._modes if self._rig.axes[name].is_linear):
+            raise ConfigError(f"gives the speed from a wheel's angle, but {name} is linear. Make it rotary.", "travel")
         if travel is None:
             raise ConfigError(
                 "is missing, and the speed ceiling needs it. Add the distance per wheel angle, such as 0.1 m/rad.",

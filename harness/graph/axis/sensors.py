@@ -122,11 +122,12 @@ def modelled_signals(rig: Rig, name: str) -> list[str]:
     """Return the signals that a sensor measures when it is emulated. A twin has no supply and no temperature."""
     sensor = rig.sensors[name]
     measured = MEASURANDS if name in rig.instruments else sensor.blocks().emulate.reads
-    available = MEASURANDS if rig.axes[rig.shaft_of(name)].link else SHAFT_FIELDS
+    axis = rig.axes[rig.shaft_of(name)]
+    available = MEASURANDS if axis.link else SHAFT_FIELDS
     return [
         field
         for field, unit in sensor.signal_units.items()
-        if field in measured and field in available and dimension_of(unit) == dimension_of(MEASURANDS[field])
+        if field in measured and field in available and dimension_of(unit) == dimension_of(axis.unit(MEASURANDS[field]))
     ]
 
 

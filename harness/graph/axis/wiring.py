@@ -145,12 +145,14 @@ class AxisWiring:
         signals = self.rows.seen if seen else self.rows.feedback
         for field, unit in FEEDBACK_UNITS.items():
             if field in _SEEN_SIGNALS or not seen:
-                self._program.signal(signals.row(field), unit)
+                self._program.signal(signals.row(field), self._axis.unit(unit))
         reads = drive.wiring((*FEEDBACK, *gearing.SLOW_STAMPS)) | {"origin": self.rows.origin}
         writes = signals.wiring(FEEDBACK_UNITS)
         if self._axis.truth and not seen:
             for field in (*SHAFT_FIELDS, "age"):
-                writes[field] = self._program.signal(self.rows.drive_feedback.row(field), FEEDBACK_UNITS[field])
+                writes[field] = self._program.signal(
+                    self.rows.drive_feedback.row(field), self._axis.unit(FEEDBACK_UNITS[field])
+                )
         self._program.add(signals.label(":convert"), gearing.convert_feedback, reads, writes, self._constants)
 
     def monitor(self, expectations: Sequence[Expectation], *, is_external: bool) -> None:
@@ -210,7 +212,7 @@ class AxisWiring:
         reads = rows.command.wiring(SETPOINT)
         for field, row in reads.items():
             if _is_used_in(mode, field):
-                program.signal(row, SETPOINT[field])
+                program.signal(row, self._axis.unit(SETPOINT[field]))
             else:
                 program.set(row, 0.0)
         reads |= {"issued_time": ISSUED_TIME, "requested_activity": rows.requested_activity}
@@ -257,7 +259,7 @@ class AxisWiring:
         reads |= {"requested_activity": rows.requested_activity, "drive_position": rows.drive.position}
         writes = rows.limited.wiring(("mode", *SETPOINT)) | {"activity": rows.activity}
         pose = {"position": self._rig.start_positions[self.name], "within_s": start.within, "ratio": axis.ratio}
-        pose |= {"mode": Mode.IMPEDANCE if start.kp else axis.hold_mode, "kp": start.kp or 0.0, "kd": start.kd or 0.0}
+        pose |= {"mode": Mode.IMPEDANCE if start.kp else axis.hold_mode, **start.gains_of(self._rig, self.name)}
         self._program.add(rows.label("approach"), start_pose.approach_pose, reads, writes, pose, phases=Phase.SETUP)
 
     def _choose_activity(self, link: HostLink) -> None:
@@ -312,7 +314,8 @@ class AxisWiring:
             "decode_encoded", self._blocks.decode_commands, "", rows.encoded.prefix, frames, own_frames_only=True
         )
         fields = [self._axis.setpoint_fields(mode) for mode in modes]
-        spans = {"position": 1.0, "velocity": limits.velocity * gear, "torque": limits.torque / gear}
+        radian = gear * self._axis.travel_m_per_rad if self._axis.travel_m_per_rad else 1.0
+        spans = {"position": radian, "velocity": limits.velocity * gear, "torque": limits.torque / gear}
         tolerances = {
             f"{name}_step": max(one.get(name, SetpointField()).step for one in fields)
             + _ROUNDING * spans.get(name, 0.0)
@@ -370,7 +373,7 @@ class AxisWiring:
         self._add_driver_step("decode_sent", self._blocks.decode_commands, "", rows.wire.prefix, frames)
         for field, unit in {**SETPOINT, "torque_limit": DRIVE_LIMITS["torque_limit"], "enabled": ""}.items():
             if mode and _is_used_in(mode, field):
-                self._program.signal(rows.sent.row(field), unit)
+                self._program.signal(rows.sent.row(field), self._axis.unit(unit))
         reads = rows.wire.wiring(SENT) | {"origin": rows.origin}
         self._program.add(rows.label("sent"), gearing.convert_sent, reads, rows.sent.prefix, self._constants)
 

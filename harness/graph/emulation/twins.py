@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from twinrig.config.document import suggest
+from twinrig.config.motion import unit_for
 from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows, RowGroup
 from twinrig.graph.plant.wiring import Actuator
@@ -33,15 +34,15 @@ def checked_twin_spec(rig: Rig, name: str) -> BlockSpec:
             raise ConfigError("is missing, and `sim` needs a twin to simulate. Give at least its inertia.", "twin")
     with rig.document.locating("axes", name, "twin"):
         spec = rig.twins[name].block_spec()
-        check_twin(spec)
+        check_twin(spec, rig.axes[name].is_linear and not isinstance(rig.twins[name], Rigid))
     return spec
 
 
-def check_twin(spec: BlockSpec) -> None:
+def check_twin(spec: BlockSpec, is_linear: bool = False) -> None:
     """Raise ConfigError unless the block takes a drive's commands and gives its feedback."""
     if spec.connect:
         raise ConfigError("is given, but a twin is always connected to its own axis. Delete it.", "connect")
-    _check_signals(spec)
+    _check_signals(spec, is_linear)
     for key in ("delay", "horizon"):
         if key in spec.parameters:
             raise ConfigError(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
@@ -49,16 +50,21 @@ def check_twin(spec: BlockSpec) -> None:
         _check_servo(spec)
 
 
-def _check_signals(spec: BlockSpec) -> None:
+def _check_signals(spec: BlockSpec, is_linear: bool) -> None:
+    motion = {field: unit_for(unit, is_linear) for field, unit in MOTION.items()}
     for field in spec.reads:
         if field not in DRIVE_INPUTS:
             raise ConfigError(f"reads {field}, which a drive does not supply. {suggest(field, DRIVE_INPUTS)}", "kind")
-    for field, unit in MOTION.items():
+    for field, unit in motion.items():
         if field not in spec.writes:
             raise ConfigError(
                 f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind"
             )
-    for verb, declared, units in (("reads", spec.reads, DRIVE_INPUTS), ("writes", spec.writes, MOTION)):
+    # A linear twin can declare reads=DRIVE_INPUTS too.
+    reads, inputs = (
+        {field: unit_for(unit, is_linear) for field, unit in one.items()} for one in (spec.reads, DRIVE_INPUTS)
+    )
+    for verb, declared, units in (("reads", reads, inputs), ("writes", spec.writes, motion)):
         for field, unit in declared.items():
             if field in units and dimension_of(unit) != dimension_of(units[field]):
                 raise ConfigError(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
@@ -83,7 +89,7 @@ def model_rows(label: str) -> RowGroup:
 def record_outputs(program: Program, rig: Rig, name: str, label: str) -> None:
     """Declare the outputs of one instance of the axis's twin as signals."""
     for field, unit in checked_twin_spec(rig, name).writes.items():
-        program.signal(model_rows(label).row(field), unit)
+        program.signal(model_rows(label).row(field), rig.axes[name].unit(unit))
 
 
 def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from twinrig.config.motion import reading_axis
 from twinrig.graph.axis.rows import AxisRows, EmulatorRows
 from twinrig.graph.axis.sensors import modelled_signals, wire_emulated_sensor
 from twinrig.graph.emulation import device
@@ -71,9 +72,12 @@ def emulator_settings(rig: Rig, name: str) -> Any:
     model = _settings_model(axis.emulator_config)
     factory = axis.emulator_config.factory_settings if axis.emulator.get("settings") == "factory" else {}
     path, given = ("axes", name, "emulator"), {**shared, **factory, **axis.emulator}
+    if is_joint:
+        given["inertia"] = axis.emulator.get("inertia", f"1 {axis.unit('kg*m^2')}")
+    with reading_axis(axis.travel_m_per_rad):
+        settings = rig.document.validate(model, path, given)
     if not is_joint:
-        return rig.document.validate(model, path, given)
-    settings = rig.document.validate(model, path, given | {"inertia": axis.emulator.get("inertia", "1 kg*m^2")})
+        return settings
     with rig.document.locating(*path):
         refuse_plant_keys(settings)
         for key in given.keys() & {"position", "velocity"}:
@@ -283,7 +287,9 @@ def _wire_motor(
 
     def numbers(model: Any) -> dict[str, float]:
         stream = stream_of(0, rows.row("encoder"))
-        return {**model.motor_numbers(axis.limits.torque), **axis.loop_gains(Mode.VELOCITY), "stream": stream}
+        own = model.motor_numbers(axis.limits.torque)
+        own |= {key: own[key] / (axis.travel_m_per_rad or 1.0) for key in ("encoder_counts", "cogging_periods")}
+        return {**own, **axis.loop_gains(Mode.VELOCITY), "stream": stream}
 
     if rig.is_in_plant(name):
         plant.drive(

@@ -64,7 +64,7 @@ class ExternalLink:
         program, rows, reads = self._program, axis.rows, _command_inputs(axis.rows)
         axis.decode_external_commands(frames)
         for field, unit in {**SETPOINT, "mode": "", "enabled": "", "age": "s", "count": ""}.items():
-            program.signal(rows.command.row(field), unit)
+            program.signal(rows.command.row(field), self._rig.axes[axis.name].unit(unit))
         gear = {"ratio": self._rig.axes[axis.name].ratio}
         program.add(rows.label("heard"), gearing.convert_sent, reads, rows.command.prefix, gear)
         self._assume_settings(axis, rows.command, uses_drive_state=False)

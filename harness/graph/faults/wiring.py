@@ -18,7 +18,7 @@ from twinrig.graph.faults import windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.graph.steps.wiring import wire_fault_window
 from twinrig.loop.arrays import port_of
-from twinrig.loop.axis import MEASURED, SENSED, SENT
+from twinrig.loop.axis import SENSED, SENT
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -104,7 +104,7 @@ def _aim_at_signal(fault: Fault, rig: Rig, vectors: Vectors, units: Mapping[str,
     except ConfigError as error:
         raise ConfigError(str(error), "signal") from error
     if (owner in rig.axes or owner in vectors.groups) and field in SENSED:
-        return fault.model_copy(update={"axis": owner, "signal": field}).on_signal(MEASURED[field]), []
+        return fault.model_copy(update={"axis": owner, "signal": field}), []
     if signals[0] not in units:
         fix = suggest(name, dict.fromkeys(map(port_of, units)))
         raise ConfigError(

@@ -6,6 +6,7 @@ the real shaft. Without one, it is added to the torque that the joint's own driv
 
 import math
 
+from twinrig.config.motion import ByMotion
 from twinrig.graph.axis.monitor import RunTrip, raise_trip
 from twinrig.graph.axis.rows import AxisRows, RowGroup
 from twinrig.graph.plant.wiring import Actuator, PlantRows, PlantWiring
@@ -23,6 +24,7 @@ from twinrig.schema.rig import Rig
 _DELAY_TICKS = 2.5
 # The default damping takes this share of the real joint's speed in one delay, and the spring is well damped.
 _DAMPING_FRACTION, _DAMPING_RATIO = 0.4, 0.7
+_TOLERANCE_RAD = 0.2
 
 
 class Measured(Record):
@@ -104,8 +106,15 @@ def _gains(rig: Rig, axis: str, period_s: float) -> tuple[float, float]:
         fix = "Give the inertia on the bench, or plant.coupling's `stiffness` and `damping`."
         raise rig.document.error(("axes", axis, "twin"), f"lacks an inertia, which a real joint needs. {fix}")
     usual = _DAMPING_FRACTION * inertia / (_DELAY_TICKS * period_s)
-    stiffness = keys.stiffness or (usual / (2 * _DAMPING_RATIO)) ** 2 / inertia
-    return stiffness, usual if keys.damping is None else keys.damping
+    stiffness = _coupling_key(rig, axis, "stiffness", 0.0) or (usual / (2 * _DAMPING_RATIO)) ** 2 / inertia
+    return stiffness, _coupling_key(rig, axis, "damping", usual)
+
+
+def _coupling_key(rig: Rig, axis: str, key: str, default: float) -> float:
+    assert rig.plant
+    given: ByMotion | None = getattr(rig.plant.keys.coupling, key)
+    with rig.document.locating("plant", "coupling", key):
+        return given.for_axis(axis, rig.axes[axis].is_linear) if given else default
 
 
 def wire_real_joints(program: Program, rig: Rig, plant: PlantWiring, used: list[str]) -> None:
@@ -129,9 +138,10 @@ def _wire_real_joint(program: Program, rig: Rig, plant: PlantWiring, axis: str) 
     plant.drive(axis, Actuator(spring.label("model"), joint_actuator, command, spring, model, Rigid.numbers))
     reads = {"torque": joint.joint("torque", axis), "real_position": rows.feedback.row("position")}
     reads["plant_position"] = joint.joint("position", axis)
-    writes = TRIP_WIRING | {"load": program.signal(load_signal(axis), "N*m")}
-    writes["slip"] = program.signal(f"{axis}.plant.slip", "rad")
-    limit = {"axis": list(rig.axes).index(axis), "tolerance": rig.plant.keys.coupling.tolerance}
+    writes = TRIP_WIRING | {"load": program.signal(load_signal(axis), rig.axes[axis].unit("N*m"))}
+    writes["slip"] = program.signal(f"{axis}.plant.slip", rig.axes[axis].unit("rad"))
+    tolerance = _coupling_key(rig, axis, "tolerance", _TOLERANCE_RAD * (rig.axes[axis].travel_m_per_rad or 1.0))
+    limit = {"axis": list(rig.axes).index(axis), "tolerance": tolerance}
     plant.then(lambda: program.add(spring.label("load"), take_load, reads, writes, limit, phases=Phase.RUNNING))
 
 

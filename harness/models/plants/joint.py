@@ -9,6 +9,9 @@ from twinrig.config.fields import Unit
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block
 from twinrig.loop.layout import Clock
+from twinrig.config.motion import (
+    OutputUnit,
+)
 from twinrig.models.plants.mechanics import LOAD
 from twinrig.models.plants.rigid import Rigid, RigidOutputs, RigidParameters, RigidState, advance
 from twinrig.models.servo import DriveInputs
@@ -43,7 +46,7 @@ def refuse_plant_keys(twin: Rigid) -> None:
 class JointTwin(Rigid):
     """The actuator of a joint in the rig's plant. Its inertia and friction replace those of the plant's model."""
 
-    inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = Field(
+    inertia: Annotated[float, OutputUnit("kg*m^2", at_least=0)] = Field(
         default=0.0, description="The rotor's inertia at the joint, which is MuJoCo's armature."
     )
 

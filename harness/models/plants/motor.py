@@ -8,7 +8,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from twinrig.config.fields import Angle, Duration, Fraction, Integer, Temperature, Time, Torque, Unit
+from twinrig.config.fields import Duration, Fraction, Integer, Temperature, Time, Unit
+from twinrig.config.motion import (
+    OutputTorque,
+    OutputUnit,
+    Position,
+)
 from twinrig.loop.axis import MotorState
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record, names_of
@@ -123,10 +128,12 @@ def _estimate_motion(shaft: MotorOutputs, encoder_rad: float, count_rad: float, 
 class Motor(Rigid):
     """The motor's keys under an axis's `emulator:`. Keys that the twin also has default to the twin's values."""
 
-    position: Angle = Field(default=0.0, description="The encoder's position at the start.")
-    velocity: Annotated[float, Unit("rad/s")] = Field(default=0.0, description="The shaft's velocity at the start.")
+    position: Position = Field(default=0.0, description="The encoder's position at the start.")
+    velocity: Annotated[float, OutputUnit("rad/s")] = Field(
+        default=0.0, description="The shaft's velocity at the start."
+    )
     current_lag: Time = Field(default=0.0005, description="The time constant of the current loop.")
-    cogging: Torque | None = Field(
+    cogging: OutputTorque | None = Field(
         default=None, description="The amplitude of the cogging torque, by default 15 % of the Coulomb friction."
     )
     cogging_periods: Integer = Field(default=42, ge=0, description="The number of cogging periods in one turn.")
@@ -134,7 +141,7 @@ class Motor(Rigid):
     encoder_noise: Annotated[float, Unit("", at_least=0)] = Field(
         default=0.5, description="The encoder's RMS noise, in counts."
     )
-    torque_noise: Annotated[float, Unit("N*m", at_least=0)] | None = Field(
+    torque_noise: Annotated[float, OutputUnit("N*m", at_least=0)] | None = Field(
         default=None,
         description="The RMS noise on the reported torque and current, by default 0.2 % of the torque limit.",
     )
@@ -146,7 +153,7 @@ class Motor(Rigid):
         default=1.0, description="How fast the motor heats at the rig's torque limit."
     )
     cooling_time: Duration = Field(default=60.0, description="The motor's thermal time constant.")
-    backlash: Annotated[float, Unit("rad", at_least=0)] = Field(
+    backlash: Annotated[float, OutputUnit("rad", at_least=0)] = Field(
         default=0.0, description="The gear's total play at the output shaft, which a sensor on that shaft measures."
     )
     gear_efficiency: Annotated[float, Unit("", above=0, at_most=1)] = Field(

@@ -5,7 +5,15 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Angle, Duration, Speed, Time, Torque, Unit
+from twinrig.config.fields import Duration, Time, Unit
+from twinrig.config.motion import (
+    OutputSpeed,
+    OutputTorque,
+    OutputUnit,
+    Position,
+    scale_defaults,
+    travel_being_read,
+)
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import names_of, units_of
 from twinrig.loop.layout import Clock
@@ -62,54 +70,61 @@ class Rigid(Twin):
     """A load with viscous and Coulomb friction, and optionally gravity, end stops and a second mass on a spring."""
 
     kind: str = Field(default="rigid", description="The twin's model: `rigid`, or your own as `./FILE.py:FUNCTION`.")
-    inertia: Annotated[float, Unit("kg*m^2", above=0)] = Field(
+    inertia: Annotated[float, OutputUnit("kg*m^2", above=0)] = Field(
         description="The moment of inertia, which with `load_inertia` is that of the motor's side alone."
     )
-    viscous_friction: Annotated[float, Unit("N*m*s/rad", at_least=0)] = Field(
+    viscous_friction: Annotated[float, OutputUnit("N*m*s/rad", at_least=0)] = Field(
         default=0.0, description="The friction torque per unit of speed."
     )
     viscous_asymmetry: Annotated[float, Unit("", at_least=-1, at_most=1)] = Field(
         default=0.0, description="The fraction by which viscous friction is higher forwards and lower backwards."
     )
-    coulomb_friction: Torque = Field(default=0.0, description="The dry friction while the shaft turns.")
-    breakaway_friction: Torque | None = Field(
+    coulomb_friction: OutputTorque = Field(default=0.0, description="The dry friction while the shaft turns.")
+    breakaway_friction: OutputTorque | None = Field(
         default=None,
         description="The dry friction at rest, by default the Coulomb friction (1.3 times that in an emulator).",
     )
-    stribeck_velocity: Speed = Field(
+    stribeck_velocity: OutputSpeed = Field(
         default=0.5, description="The speed over which breakaway friction falls to Coulomb friction."
     )
     gain: Annotated[float, Unit("", above=0)] = Field(
         default=1.0, description="The actual torque divided by the reported torque."
     )
-    offset: Annotated[float, Unit("N*m")] = Field(
+    offset: Annotated[float, OutputUnit("N*m")] = Field(
         default=0.0, description="A constant torque on the shaft, such as a hoist's load."
     )
-    gravity_torque: Torque = Field(default=0.0, description="The torque of gravity with the arm horizontal.")
-    gravity_angle: Angle = Field(default=0.0, description="The arm's angle from straight down at position 0.")
-    end_stops: tuple[Angle, Angle] | None = Field(
+    gravity_torque: OutputTorque = Field(default=0.0, description="The torque of gravity with the arm horizontal.")
+    gravity_angle: Position = Field(default=0.0, description="The arm's angle from straight down at position 0.")
+    end_stops: tuple[Position, Position] | None = Field(
         default=None, description="The positions of two inelastic end stops, as `[LOW, HIGH]`."
     )
-    load_inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = Field(
+    load_inertia: Annotated[float, OutputUnit("kg*m^2", at_least=0)] = Field(
         default=0.0, description="The inertia of a second mass beyond a spring, or 0 for a rigid load."
     )
-    stiffness: Annotated[float, Unit("N*m/rad", at_least=0)] = Field(
+    stiffness: Annotated[float, OutputUnit("N*m/rad", at_least=0)] = Field(
         default=0.0, description="The stiffness of the spring between `inertia` and `load_inertia`."
     )
-    damping: Annotated[float, Unit("N*m*s/rad", at_least=0)] = Field(
+    damping: Annotated[float, OutputUnit("N*m*s/rad", at_least=0)] = Field(
         default=0.0, description="The damping of the spring between `inertia` and `load_inertia`."
     )
-    velocity_gain: Annotated[float, Unit("N*m*s/rad", at_least=0)] | None = Field(
+    velocity_gain: Annotated[float, OutputUnit("N*m*s/rad", at_least=0)] | None = Field(
         default=None,
         description="The proportional gain of the drive's velocity loop, by default derived from `inertia`.",
     )
-    velocity_integrator_gain: Annotated[float, Unit("N*m/rad", at_least=0)] | None = Field(
+    velocity_integrator_gain: Annotated[float, OutputUnit("N*m/rad", at_least=0)] | None = Field(
         default=None,
         description="The integral gain of the drive's velocity loop, by default `velocity_gain` times 2/s.",
     )
     position_gain: Annotated[float, Unit("1/s", at_least=0)] = Field(
         default=20.0, description="The proportional gain of the drive's position loop."
     )
+
+    @model_validator(mode="after")
+    def _adapt_to_linear_axis(self) -> Self:
+        for key in self.model_fields_set & {"gravity_torque", "gravity_angle"} if travel_being_read() else ():
+            raise ConfigError("describes an arm, but the axis is linear. Give its weight as `offset`, in N.", key)
+        scale_defaults(self, "stribeck_velocity")
+        return self
 
     @model_validator(mode="after")
     def _check_load(self) -> Self:

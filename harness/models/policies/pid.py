@@ -2,17 +2,19 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field
 
 from twinrig.config.fields import AnyQuantity, Time
+from twinrig.config.motion import unit_name
 from twinrig.config.units import dimension_of, parse_quantity
-from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
-from twinrig.sdk.component import BlockSpec, Component
+from twinrig.models.policies.one_axis import AxisPolicy
+from twinrig.sdk.component import BlockSpec
 from twinrig.util.errors import ConfigError
 
 
@@ -57,7 +59,7 @@ def regulate(inputs: PidInputs, outputs: PidOutputs, gains: PidParameters, state
         state.integral = integral
 
 
-class Pid(Component):
+class Pid(AxisPolicy):
     """A PID controller for an axis's velocity or position. The setpoint is a quantity or a signal."""
 
     axis: str = Field(description="The axis to control.")
@@ -78,12 +80,14 @@ class Pid(Component):
         default=0.0, description="The time constant of the low-pass filter on the derivative."
     )
 
-    def block_spec(self) -> BlockSpec:
-        measured, commanded = SETPOINT[self.controls], SETPOINT[self.command]
+    def spec_in(self, units: Mapping[str, str]) -> BlockSpec:
+        measured, commanded = units[self.controls], units[self.command]
         gain, second = dimension_of(commanded) * dimension_of(measured) ** -1, dimension_of("s")
         numbers = {"derivative_filter": self.derivative_filter, "limit": math.inf, "ki": 0.0, "kd": 0.0}
-        units = {"kp": gain, "ki": gain * second**-1, "kd": gain * second, "limit": dimension_of(commanded)}
-        numbers |= {key: getattr(self, key).to(str(unit), key) for key, unit in units.items() if getattr(self, key)}
+        required = {"kp": gain, "ki": gain * second**-1, "kd": gain * second, "limit": dimension_of(commanded)}
+        numbers |= {
+            key: getattr(self, key).to(unit_name(unit), key) for key, unit in required.items() if getattr(self, key)
+        }
         if numbers["limit"] <= 0:
             raise ConfigError("must be more than 0. It applies in both directions.", "limit")
         seen = f"{self.axis}.seen.{self.controls}"

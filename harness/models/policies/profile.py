@@ -1,14 +1,15 @@
 """Open-loop stimulus: the `profile` and `manual` policies, and waveforms as inputs to another policy."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from twinrig.config.fields import Number
-from twinrig.loop.axis import SETPOINT
 from twinrig.loop.block import block, values_of
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Values
+from twinrig.models.policies.one_axis import AxisPolicy
 from twinrig.models.policies.waveform import Oscillation, sample
 from twinrig.schema.waveform import Waveform
 from twinrig.sdk.component import BlockSpec, Component
@@ -62,7 +63,7 @@ class Input(Waveform, Component):
         return BlockSpec(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
 
 
-class Profile(Waveform, Component):
+class Profile(Waveform, AxisPolicy):
     """A command that follows points, a step, a ramp, a sine, a chirp, a multisine, a PRBS or a CSV file."""
 
     axis: str = Field(description="The axis to command.")
@@ -73,8 +74,8 @@ class Profile(Waveform, Component):
 
     as_input: ClassVar[type[Input]] = Input
 
-    def block_spec(self) -> BlockSpec:
-        unit = SETPOINT[self.command]
+    def spec_in(self, units: Mapping[str, str]) -> BlockSpec:
+        unit = units[self.command]
         wave = self.wave(unit)
         wiring = {"seen": f"{self.axis}.seen.{self.command}", "command": f"{self.axis}.command.{self.command}"}
         numbers = wave.parameters | {"feedback_gain": self.feedback_gain}
@@ -109,13 +110,15 @@ def repeat_command(
         outputs.command = inputs.position
 
 
-class Manual(Component):
+class Manual(AxisPolicy):
     """A command that a Python test sets with `live.command(...)`. Until it does, no motion is commanded."""
 
     axis: str = Field(description="The axis to command.")
     command: CommandKind = Field(description="The quantity that `live.command` sets.")
 
-    def block_spec(self) -> BlockSpec:
+    def spec_in(self, units: Mapping[str, str]) -> BlockSpec:
         wiring = {"position": f"{self.axis}.position", "command": f"{self.axis}.command.{self.command}"}
         numbers = {"value": 0.0, "is_set": 0.0, "holds_position": float(self.command == "position")}
-        return BlockSpec(repeat_command, numbers, {"position": "rad"}, {"command": SETPOINT[self.command]}, wiring)
+        return BlockSpec(
+            repeat_command, numbers, {"position": units["position"]}, {"command": units[self.command]}, wiring
+        )

@@ -128,7 +128,9 @@ class LiveRun:
             raise ValueError("a test can command only under `policy: {kind: manual, axis: ..., command: ...}`")
         try:
             number = (
-                parse_quantity(value).to(policy.block_spec().writes["command"]) if isinstance(value, str) else value
+                parse_quantity(value).to(self._graph.rig.vectors.command_unit(policy.axis, policy.command))
+                if isinstance(value, str)
+                else value
             )
         except ConfigError as error:
             raise ValueError(f"the command {error}") from None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from twinrig.config.fields import Config, Duration, Identifier, Integer, Time, Unit
+from twinrig.config.motion import OutputUnit
 from twinrig.loop.axis import Mode
 from twinrig.sdk.driver import EmulatorConfig
 from twinrig.sdk.messages.keys import FixedConfig, Names, Number, ProtectionConfig, Value, Values, from_name
@@ -211,7 +212,7 @@ class IdentityConfig(Config):
 
 
 class MappedEmulatorConfig(EmulatorConfig):
-    torque_limit: Annotated[float, Unit("N*m", above=0)] = Field(
+    torque_limit: Annotated[float, OutputUnit("N*m", above=0)] = Field(
         default=math.inf,
         description="The drive's stored torque limit at the output shaft, used if no signal carries one.",
     )

@@ -5,11 +5,12 @@ A terminal reports no key release, so each repeat of a held key renews a permiss
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 from twinrig.config.document import Document
 from twinrig.graph.build import RunGraph, build_at_first_rate, build_graph
-from twinrig.loop.axis import SETPOINT, Mode
+from twinrig.loop.axis import Mode
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock
@@ -68,7 +69,7 @@ class Jog(Manual):
     speed_limit: float
     position_limits: tuple[float, float]
 
-    def block_spec(self) -> BlockSpec:
+    def spec_in(self, units: Mapping[str, str]) -> BlockSpec:
         low, high = self.position_limits
         margin = _END_MARGIN * (high - low) if math.isfinite(high - low) else 0.0
         numbers = {
@@ -80,12 +81,14 @@ class Jog(Manual):
             "commands_position": float(self.command == "position"),
         }
         wiring = {"position": f"{self.axis}.position", "command": f"{self.axis}.command.{self.command}"}
-        return BlockSpec(jog, numbers, {"position": "rad"}, {"command": SETPOINT[self.command]}, wiring)
+        return BlockSpec(jog, numbers, {"position": units["position"]}, {"command": units[self.command]}, wiring)
 
 
 def jog_graph(rig: Rig, name: str) -> RunGraph:
     """Return the run that jogs an axis, at the highest rate that its link can carry. Raises FileError."""
     axis = rig.axes[name]
+    if axis.is_linear:
+        raise FileError(f"{name} cannot be jogged: it is linear. Move it with a scenario.")
     if axis.role != "driven":
         raise FileError(f"{name} cannot be jogged: its role is {axis.role}, so an external controller commands it.")
     if not axis.modes & {Mode.VELOCITY, Mode.POSITION}:

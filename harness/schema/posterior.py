@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.config.document import Document
+from twinrig.config.motion import unit_for
+from twinrig.config.units import quantities_among
 from twinrig.config.yaml_tree import Scalar
 from twinrig.record.analyses.posterior import PosteriorDocument
 from twinrig.sdk.component import Component, load_component
@@ -55,6 +57,19 @@ class Posterior:
         kind = Scalar(self.document.model.kind)
         kind.folder = self.path.absolute().parent
         return {"kind": kind, **self.document.model.keys}
+
+    def axis_keys(self) -> dict[str, Any]:
+        """Return `twin_keys` in the units of its axis. A linear model's keys are stored in rotary units."""
+        keys = self.twin_keys()
+        if self.document.model.motion == "rotary":
+            return keys
+        if "breakaway_friction" in keys and keys["kind"] == "rigid":  # a rig would scale the default that the fit had
+            keys.setdefault("stribeck_velocity", f"{vars(self.twin())['stribeck_velocity']} rad/s")
+        for key, value in keys.items():
+            for quantity in quantities_among([value] if isinstance(value, str) else []):
+                if (unit := unit_for(str(quantity.dimension), True)) != str(quantity.dimension):
+                    keys[key] = f"{quantity.value!r} {unit}"
+        return keys
 
     def twin(self, changes: Mapping[str, Any] | None = None) -> Component:
         """Build the twin at the best fit, with `changes` applied to its keys."""

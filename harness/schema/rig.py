@@ -484,8 +484,6 @@ def load_twin(
 
 def _load_twin(document: Document, axis: str, plant: RigPlant | None) -> tuple[Component, Posterior | None]:
     path, given = ("axes", axis, "twin"), document.at(("axes", axis)).get("twin") or {}
-    if POSTERIOR in given and travel_being_read():
-        raise document.error((*path, POSTERIOR), "cannot be used on a linear axis. Give the twin's values as keys.")
     posterior = _load_posterior(document, path, given) if POSTERIOR in given else None
     keys = twin_keys(given, posterior)
     if not plant or axis not in plant.model.joints or axis in plant.real:
@@ -519,15 +517,19 @@ def _load_posterior(document: Document, path: KeyPath, given: dict[str, Any]) ->
 def twin_keys(given: dict[str, Any], posterior: Posterior | None) -> dict[str, Any]:
     """Return a twin's keys, with the key `posterior` replaced by that posterior's best fit."""
     explicit = {key: value for key, value in given.items() if key != POSTERIOR}
-    return (posterior.twin_keys() if posterior else {}) | explicit
+    return (posterior.axis_keys() if posterior else {}) | explicit
 
 
 def _check_posterior(posterior: Posterior, given: dict[str, Any]) -> None:
     model = posterior.document.model
-    if model.motion != "rotary":
+    if model.motion == "rotary" and travel_being_read():
+        fix = "Calibrate with `motion: linear` in the twin file."
+        raise ConfigError(f"describes rotary motion, but this axis is linear. {fix}", POSTERIOR)
+    if model.motion != "rotary" and not travel_being_read():
         raise ConfigError(
             f"describes {model.motion} motion, in m and N, but this axis is rotary. Calibrate at the shaft: "
-            "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m.",
+            "delete `motion` from the twin file, and give its columns a `scale` to radians and N*m. Or give the "
+            "axis its `lead`.",
             POSTERIOR,
         )
     if fitted := [name for name in given if name in posterior.fitted]:

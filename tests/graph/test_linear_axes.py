@@ -291,3 +291,27 @@ def test_commands_for_rotary_axes_refuse_a_linear_one():
     assert "slide is linear" in result.output
     with pytest.raises(FileError, match="it is linear"):
         jog_graph(load_rig(slide(), "sim"), "slide")
+
+
+@pytest.mark.slow
+def test_calibration_finds_the_mass_and_a_rig_takes_the_posterior():
+    sine = {"amplitude": "30 N", "frequency": "1.5 Hz"}
+    shaking = scenario(policy={"kind": "profile", "axis": "slide", "command": "torque", "sine": sine}, duration="2 s")
+    run = passing(shaking, slide("odrive", twin={"inertia": "80 kg"}), "lockstep")
+    twin = write("twin", {"model": {"kind": "rigid", "motion": "linear"}, "priors": {"inertia": ["20 kg", "200 kg"]}})
+    result = command("calibrate", twin, run.path, "--out", "fit.posterior.json")
+    assert result.exit_code == 0, result.output
+    rig = slide("odrive", twin={"posterior": "./fit.posterior.json"})
+    assert load_rig(rig).twins["slide"].inertia == pytest.approx(80, rel=0.03)
+    assert passing(shaking, rig, "lockstep").record.plan.signals["slide.twin.position"] == "m"
+
+
+def test_a_bench_joint_is_coupled_to_the_plant_in_linear_units():
+    pytest.importorskip("mujoco")
+    axes = {"wrist": {"driver": "direct", "limits": WRIST["limits"]}}
+    axes["slide"] = {**DRIVES["odrive"], "limits": LIMITS, "twin": {"inertia": "4 kg", "coulomb_friction": "0.1 N"}}
+    plant = {"kind": "mujoco", "model": "./gripper.xml", "coupling": {"tolerance": "20 mm"}}
+    pushing = scenario(steps=step({"slide.torque": "2 N", "wrist.torque": "0 N*m"}, "2 s"))
+    run = passing(pushing, rig_of(axes, plant=plant), "lockstep")
+    assert run.signals["slide.plant.load"][-1] == pytest.approx(-2, rel=0.15)
+    assert [run.record.plan.signals[f"slide.plant.{name}"] for name in ("load", "slip")] == ["N", "m"]

@@ -222,7 +222,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
     horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.document.horizons_s.items()}
     bands = {signal: f"{name}.twin.{signal}_" for signal in horizons_s}  # the prefix of each band's signals
     for signal, side in itertools.product(horizons_s, prediction_band.writes):
-        program.signal(bands[signal] + side, MOTION[signal], math.nan)
+        program.signal(bands[signal] + side, rig.axes[name].unit(MOTION[signal]), math.nan)
     if program.lanes > 1:
         return
     draws = posterior.representative(max(_BAND_DRAWS, len(posterior.fitted) + 2))

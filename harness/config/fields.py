@@ -130,7 +130,12 @@ def read_lead(given: object) -> float:
     return Unit("m", above=0).read(quantity)
 
 
-Lead = Annotated[float, PlainValidator(read_lead), WithJsonSchema({"type": "string"})]
+class _LeadUnit(Unit):
+    def read(self, given: object) -> float:
+        return read_lead(given)
+
+
+Lead = Annotated[float, _LeadUnit("m")]
 Integer = Annotated[int, BeforeValidator(_read_integer)]
 Identifier = Annotated[str, AfterValidator(_check_identifier)]
 Label = Annotated[str, AfterValidator(_check_label)]

@@ -7,9 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from twinrig.config.fields import Unit
-from twinrig.config.motion import (
-    OutputUnit,
-)
+from twinrig.config.motion import OutputUnit
 from twinrig.loop.axis import Command, Mode
 from twinrig.loop.block import clamp
 from twinrig.loop.jit.structs import Record, units_of

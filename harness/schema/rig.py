@@ -26,8 +26,7 @@ from twinrig.sdk.component import Component, load_component
 from twinrig.sdk.driver import Driver
 from twinrig.sdk.instrument import Instrument
 from twinrig.sdk.link import FramingPair, Link
-from twinrig.sdk.plant import FRICTIONS, NOT_REPLACEABLE
-from twinrig.sdk.plant import Joint
+from twinrig.sdk.plant import FRICTIONS, NOT_REPLACEABLE, Joint
 from twinrig.sdk.sensor import Sensor
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 

@@ -111,14 +111,7 @@ from twinrig.sdk.driver import (
     SetpointField,
     Traffic,
 )
-from twinrig.sdk.emulator import (
-    Board,
-    DriveModel,
-    emulated_serial_number,
-    is_booting,
-    is_due,
-    latch_errors,
-)
+from twinrig.sdk.emulator import Board, DriveModel, emulated_serial_number, is_booting, is_due, latch_errors
 from twinrig.sdk.fault import (
     ERROR_OVERRIDE,
     REPORTED,

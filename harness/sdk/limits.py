@@ -7,14 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from twinrig.config.fields import AnyQuantity, Config, Duration, Fraction, Temperature, Voltage
-from twinrig.config.motion import (
-    OutputSpeed,
-    OutputUnit,
-    Position,
-    scale_defaults,
-    travel_being_read,
-    unit_for,
-)
+from twinrig.config.motion import OutputSpeed, OutputUnit, Position, scale_defaults, travel_being_read, unit_for
 from twinrig.config.units import DisplayUnit, display_units_in, show
 from twinrig.util.errors import ConfigError
 

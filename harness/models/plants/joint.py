@@ -5,13 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Unit
+from twinrig.config.motion import OutputUnit
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block
 from twinrig.loop.layout import Clock
-from twinrig.config.motion import (
-    OutputUnit,
-)
 from twinrig.models.plants.mechanics import LOAD
 from twinrig.models.plants.rigid import Rigid, RigidOutputs, RigidParameters, RigidState, advance
 from twinrig.models.servo import DriveInputs

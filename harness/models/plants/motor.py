@@ -9,11 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from twinrig.config.fields import Duration, Fraction, Integer, Temperature, Time, Unit
-from twinrig.config.motion import (
-    OutputTorque,
-    OutputUnit,
-    Position,
-)
+from twinrig.config.motion import OutputTorque, OutputUnit, Position
 from twinrig.loop.axis import MotorState
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record, names_of

@@ -6,14 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from twinrig.config.fields import Duration, Time, Unit
-from twinrig.config.motion import (
-    OutputSpeed,
-    OutputTorque,
-    OutputUnit,
-    Position,
-    scale_defaults,
-    travel_being_read,
-)
+from twinrig.config.motion import OutputSpeed, OutputTorque, OutputUnit, Position, scale_defaults, travel_being_read
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import names_of, units_of
 from twinrig.loop.layout import Clock

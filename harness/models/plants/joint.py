@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from twinrig.config.fields import Unit
+from twinrig.config.motion import OutputUnit
 from twinrig.loop.axis import Mode
 from twinrig.loop.block import block
 from twinrig.loop.layout import Clock
@@ -43,7 +43,7 @@ def refuse_plant_keys(twin: Rigid) -> None:
 class JointTwin(Rigid):
     """The actuator of a joint in the rig's plant. Its inertia and friction replace those of the plant's model."""
 
-    inertia: Annotated[float, Unit("kg*m^2", at_least=0)] = Field(
+    inertia: Annotated[float, OutputUnit("kg*m^2", at_least=0)] = Field(
         default=0.0, description="The rotor's inertia at the joint, which is MuJoCo's armature."
     )
 

@@ -15,10 +15,12 @@ from twinrig.analysis.judge.measurements import first_response
 from twinrig.analysis.judge.passes import passes_of
 from twinrig.analysis.judge.verdict import judge
 from twinrig.analysis.supplied import Limit, supplied_event
+from twinrig.config.document import suggest
 from twinrig.record import streams
 from twinrig.record.events import Event, RunAborted
 from twinrig.record.reader import PLAN_FILE, RESULT_FILE, RunFolder, Signals, read_result
 from twinrig.record.result import RunResult
+from twinrig.record.selection import known_names, members_of, scalar_of
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import ConfigError, FileError, NotMeasurable
 from twinrig.util.reason_codes import ReasonCode
@@ -106,7 +108,13 @@ class Run:
         return self.record.cycles
 
     def __getitem__(self, signal: str) -> NDArray[np.float64]:
-        return self.signals[signal]
+        """Return a signal in each tick. A group's signal or a vector has a column for each member."""
+        signals, groups = self.signals, self.record.plan.groups
+        if (scalar := signal if signal in signals else scalar_of(signal, signals, groups)) in signals:
+            return signals[scalar]
+        if members := members_of(signal, signals, groups):
+            return np.column_stack([signals[member] for member in members])
+        raise KeyError(f"{signal} is not a signal. {suggest(signal, known_names(signals, groups))}")
 
     def signal_pieces(self) -> Iterator[streams.Table]:
         """Yield the running ticks in several Arrow tables, for going through a long run in little memory."""

@@ -54,6 +54,14 @@ def export(
     frames: Annotated[
         bool, typer.Option("--frames", help="Write frames instead of signals to .csv or .parquet.")
     ] = False,
+    signals: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--signal",
+            help="Export only this signal, group's signal or vector, and the time. It may have `*`, and be repeated.",
+            metavar="NAME",
+        ),
+    ] = None,
     part: Annotated[
         str | None,
         typer.Option(
@@ -68,6 +76,6 @@ def export(
     from twinrig.analysis.run import open_run
 
     run = open_run(folder)
-    rows = export_run(part_of(run, part) if part else run, to, frames)
+    rows = export_run(part_of(run, part) if part else run, to, frames, signals or ())
     what = "frames" if frames or to.suffix.lower() in BUS_LOGS else "rows"
     present(as_json, {"path": str(to), "rows": rows, "source": run.source}, f"{to}: {rows} {what} ({run.source})")

@@ -18,7 +18,7 @@ def reduction_of(graph: "RunGraph") -> PlannedReduction | None:
     if not (record := scenario.keys.record):
         return None
     with scenario.document.locating("record"):
-        signals = record.chosen_among(TIMING_COLUMNS | graph.program.signals, set(_usual_signals(graph)))
+        signals = record.chosen_among(TIMING_COLUMNS | graph.program.signals, set(_usual_signals(graph)), graph.rig.keys.groups)
         return record.planned(signals, scenario.keys.rate, scenario.procedure)
 
 
@@ -32,5 +32,6 @@ def _usual_signals(graph: "RunGraph") -> Iterator[str]:
     for name in graph.program.signals:
         if name.partition(".")[0] in parts.sensors and not name.endswith(".age"):
             yield name
+    yield from (name for name in graph.program.signals if name.startswith("plant.qpos["))  # for the playback
     for item in (item for items in scenario.keys.judged.values() for item in items):
         yield from (name for text in item.expressions for name in names_in(text))

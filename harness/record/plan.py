@@ -185,6 +185,7 @@ class PlannedPlant(Stored):
     joints: dict[str, str]  # by axis
     is_simulated: bool  # false if every joint is real, so that the model only predicts
     real_joints: dict[str, str] = {}  # for each joint on a bench: its load motor, or "virtual"
+    policy_reads: list[str] = []  # those of the plant's signals and vectors that are the policy's inputs
 
 
 class PlannedSensor(Stored):

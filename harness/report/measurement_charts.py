@@ -55,16 +55,16 @@ def _curve_figures(record: RunFolder, one: MeasurementResult) -> Iterator[Figure
         for text in (one.against or "time", one.expression)
     )
     if one.kind == "slope":
-        yield Figure(title, line_chart(measurer.line(), (one.against or "time", x_unit), (one.expression, y_unit)))
+        yield Figure(title, line_chart(measurer.line(), (one.shown("against") or "time", x_unit), (one.shown(), y_unit)))
     elif one.kind == "order":
         ripple = measurer.ripple()
         title += f": {one.per_turn or ripple.largest_order():.3g} per turn"
-        yield Figure(title, order_chart(*ripple.spectrum(), one.expression, y_unit))
+        yield Figure(title, order_chart(*ripple.spectrum(), one.shown(), y_unit))
     else:
         response, marked_hz = measurer.response(), None
         with contextlib.suppress(NotMeasurable):
             marked_hz = measurer.feature().frequency_hz
-        what = "loop gain" if one.kind.endswith("_margin") else f"{one.expression} / {one.input}"
+        what = "loop gain" if one.kind.endswith("_margin") else f"{one.shown()} / {one.shown('input')}"
         yield Figure(f"{title}: {what}", bode_chart(response, marked_hz), "tall")
 
 

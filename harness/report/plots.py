@@ -15,6 +15,7 @@ from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
 from twinrig.config.units import DisplayUnit
 from twinrig.loop.axis import MEASURED
+from twinrig.record.plan import RunPlan
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import CheckResult, RunResult
 
@@ -138,7 +139,7 @@ def lateness_histogram(record: RunFolder) -> dict[str, list[float]]:
     return {"edges": edges.tolist(), "counts": np.histogram(np.maximum(exponents, -1), edges)[0].tolist()}
 
 
-def _axis_panels(record: RunFolder, axis: str) -> Iterator[Panel]:
+def axis_panels(record: RunFolder, axis: str) -> Iterator[Panel]:
     """Yield the commanded quantity first. Leave out unused setpoints, and the twin of a simulated axis."""
     signals, plan = record.running, record.plan.axes[axis]
     for quantity in sorted(_MOTION, key=lambda quantity: quantity != plan.mode):
@@ -181,25 +182,36 @@ def _sort_others(record: RunFolder, drawn: set[str]) -> tuple[list[Panel], list[
     """Sort the remaining signals into main panels, auxiliary panels, and constants."""
     main, auxiliary, constants = [], [], []
     for name, unit in record.running.units.items():
-        owner, _, rest = name.partition(".")
-        if name in drawn or owner in ("time", "tick", "fault"):
+        if name in drawn or name.partition(".")[0] in ("time", "tick", "fault"):
             continue
         values = record.running[name]
         if (values == values[0]).all() or np.isnan(values).all():
             constants.append((name, float(values[0]), unit))
-        elif (
-            name in ("policy.time", "step.count", "step.time", "step.looped", "step.done")
-            or name.startswith(_AUXILIARY_PREFIXES)
-            or (owner in record.plan.axes and _is_auxiliary(rest))
-        ):
+        elif is_auxiliary(record.plan, name):
             auxiliary.append(Panel(name, unit, [Line(name, name)]))
         else:
             main.append(Panel(name, unit, [Line(name, name)]))
     return main, auxiliary, constants
 
 
-def _is_auxiliary(name: str) -> bool:
-    return name.partition(".")[0] in (*MEASURED, *_ROLES, "age") or name.endswith("_age")
+def is_auxiliary(plan: RunPlan, name: str) -> bool:
+    """Whether a signal's plot belongs in a collapsed section."""
+    owner, _, rest = name.partition(".")
+    if owner in plan.axes:
+        return rest.partition(".")[0] in (*MEASURED, *_ROLES, "age") or rest.endswith("_age")
+    is_clock = name in ("policy.time", "step.count", "step.time", "step.looped", "step.done")
+    return is_clock or name.startswith(_AUXILIARY_PREFIXES)
+
+
+def margin_panels(result: RunResult) -> tuple[list[Panel], list[Panel]]:
+    """Return the panels of all margins over time, and those that are drawn."""
+    margins = [
+        Panel(f"margin of {check.name}", check.unit, check=check)
+        for check in result.checks
+        if check.kind != "finally" and check.margin is not None
+    ]
+    worst_first = sorted(margins, key=lambda panel: not (panel.check and panel.check.failed))
+    return margins, margins if len(margins) <= _MAX_MARGINS else worst_first[:_MAX_MARGINS]
 
 
 def packed_line(name: str, role: str, times: ArrayLike, values: ArrayLike, most: int = _MAX_POINTS) -> dict[str, str]:
@@ -217,20 +229,14 @@ class Plots:
         self._result = run.evaluation
         self._record = record = run.record
         self._times = record.running["time"]
-        self.axes = {axis: list(_axis_panels(record, axis)) for axis in record.plan.axes}
+        self.axes = {axis: list(axis_panels(record, axis)) for axis in record.plan.axes}
         motion = [panel for panels in self.axes.values() for panel in panels]
         self.divergences = list(_divergence_panels(record))
         self.estimates = list(_estimate_panels(record))
         drawn = {line.signal for panel in motion + self.divergences for line in panel.lines}
         drawn |= set(record.plan.shadow.estimated.values() if record.plan.shadow else ())
         self.others, self.auxiliary, self.constants = _sort_others(record, drawn)
-        self.margins = [
-            Panel(f"margin of {check.name}", check.unit, check=check)
-            for check in run.evaluation.checks
-            if check.kind != "finally" and check.margin is not None
-        ]
-        worst_first = sorted(self.margins, key=lambda panel: not (panel.check and panel.check.failed))
-        self.drawn_margins = self.margins if len(self.margins) <= _MAX_MARGINS else worst_first[:_MAX_MARGINS]
+        self.margins, self.drawn_margins = margin_panels(run.evaluation)
         self.timing = Panel(
             "each tick", "s", [Line("execution time", "tick.work", "twin"), Line("start latency", "tick.late")]
         )

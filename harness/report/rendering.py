@@ -45,7 +45,7 @@ _SOURCE_MEANINGS = {
     "simulated": "This is based on simulation, so it is no evidence about hardware.",
 }
 _MAX_TABLE_ROWS = 40
-_PLOT_TAG = '<div class="plot '
+_PLOT_TAG, _ROBOT_TAG = '<div class="plot ', '<section class="robot"'
 
 
 def render(template: str, **context: object) -> Markup:
@@ -56,7 +56,8 @@ def render(template: str, **context: object) -> Markup:
 def write_html(path: Path, title: str, body: Markup) -> Path:
     """Write a complete page, with Plotly embedded if the body has plots. Raises FileError."""
     plotly_js = get_plotlyjs() if _PLOT_TAG in body else ""
-    return write_file(path, str(render("base.html", title=title, body=body, plotly_js=plotly_js)))
+    page = render("base.html", title=title, body=body, plotly_js=plotly_js, has_robot=_ROBOT_TAG in body)
+    return write_file(path, str(page))
 
 
 def write_page(document: Analysis, path: Path) -> Path:

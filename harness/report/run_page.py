@@ -14,8 +14,10 @@ from twinrig.record.verdict import Verdict
 from twinrig.report.endurance_plots import EndurancePlots
 from twinrig.report.level_charts import SweepFinding, margin_charts
 from twinrig.report.measurement_charts import figures_of
+from twinrig.report.playback import playback_of
 from twinrig.report.plots import Plots
 from twinrig.report.rendering import render, write_html
+from twinrig.report.robot_plots import RobotPlots, is_robot
 from twinrig.util.errors import FileError
 
 # For each key: its label, and the unit of a bare number.
@@ -39,6 +41,7 @@ _GRANT_LABELS = {
 }
 
 _PAGE_POINTS = 360_000  # at 22 bytes each, beside 5 MB of plotly.js and the tables
+_ROBOT_FRACTION = 0.6  # of those points for a robot's plots, which leaves room for its playback
 MAX_PLOTTED_RUNS = 50  # runs on one page; with more, their lines would be too coarse to read
 _MEANINGS = {
     Verdict.PASS: "The test took place as written, and every check passed.",
@@ -99,6 +102,7 @@ def _view(run: Run, points: int) -> dict[str, Any]:
     """Return a run's values for the template. With no points it gets no plots."""
     identities = read_json(run.path / IDENTITIES_FILE) or {}
     is_plotted = points and run.signals.rows
+    has_joints = is_plotted and is_robot(run.record.plan)
     return {
         "result": run.evaluation,
         "plan": run.record.plan,
@@ -106,6 +110,8 @@ def _view(run: Run, points: int) -> dict[str, Any]:
         "source_words": _describe_source(run),
         "plots": Plots(run, points) if is_plotted and not run.record.plan.reduction else None,
         "endurance": EndurancePlots(run, points) if is_plotted and run.evaluation.reduction else None,
+        "robot": RobotPlots(run, int(_ROBOT_FRACTION * points)) if has_joints else None,
+        "playback": playback_of(run, points) if has_joints else None,
         "figures": list(figures_of(run.record, run.evaluation.measurements)) if is_plotted else [],
         "devices": run.record.events_of(DeviceIdentified),
         "watchdog_verified": {event.axis: event.watchdog_verified for event in run.record.events_of(AxisArmed)},

@@ -16,6 +16,7 @@ from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import PlacedFault
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.reduction import reduction_of
+from twinrig.loop.arrays import port_of
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
 from twinrig.record.plan import RunPlan, WithExpressions
@@ -139,11 +140,13 @@ def _robot_of(graph: RunGraph) -> dict[str, Any]:
         "groups": {name: members for name, members in rig.keys.groups.items() if set(members) <= axes.keys()},
     }
     if rig.plant and axes.keys() & set(rig.joints):
+        inputs = [name for part in graph.binding.components if part.key == "policy" for name in part.inputs.values()]
         entries["plant"] = {
             "kind": rig.plant.component.kind,
             "joints": rig.vectors.joints,
             "is_simulated": any(map(rig.is_in_plant, axes)),
             "real_joints": {name: rig.coupled_to(name) or "virtual" for name in rig.plant.real},
+            "policy_reads": sorted({port_of(name) for name in inputs if name.startswith("plant.")}),
         }
     return {key: entry for key, entry in entries.items() if entry}
 

@@ -1,6 +1,7 @@
 """Judges a run and stores the result: in `run.json`, and in the ledger if its folder of runs has one."""
 
 import contextlib
+import json
 import sys
 from pathlib import Path
 
@@ -10,18 +11,32 @@ from twinrig.graph.build import RunGraph
 from twinrig.ledger import append
 from twinrig.ledger.store import Ledger
 from twinrig.record.events import DeviceIdentified, Event, RunAborted
+from twinrig.record.geometry import GEOMETRY_FILE
 from twinrig.record.writer import RunWriter
 from twinrig.runner.live.pytest_outcome import CURRENT_TEST
 from twinrig.runner.options import Options
 from twinrig.runner.plan import identities_of, plan_of
+from twinrig.schema.rig import Rig
 from twinrig.util.errors import Blocked, FileError
 from twinrig.util.reason_codes import ReasonCode
 
 
 def create_run_folder(graph: RunGraph, options: Options) -> RunWriter:
     """Write the plan and copies of the files. Until the run is closed, its stored verdict is `aborted`."""
-    documents = graph.scenario.document.packed("scenario") | graph.rig.packed()
+    documents = graph.scenario.document.packed("scenario") | graph.rig.packed() | _geometry_file(graph.rig)
     return RunWriter.create(options.runs, plan_of(graph, options), identities_of(graph), documents, judge)
+
+
+def _geometry_file(rig: Rig) -> dict[str, bytes]:
+    if not (rig.plant and rig.plant.component.kind == "mujoco"):
+        return {}
+    from twinrig.models.foreign.mujoco_geometry import geometry_of
+    from twinrig.models.foreign.mujoco_plant import MujocoPlant
+
+    keys, (joint, *_) = rig.plant.component, rig.plant.model.joints.values()
+    assert isinstance(keys, MujocoPlant)
+    geometry = geometry_of(keys.model, keys.base == "fixed", rig.start_keyframe or keys.keyframe, joint.name)
+    return {GEOMETRY_FILE: json.dumps(geometry.to_json()).encode()}
 
 
 def enter_start(writer: RunWriter, under_authority: bool) -> None:

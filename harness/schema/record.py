@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import Field
@@ -10,6 +9,7 @@ from pydantic import Field
 from twinrig.config.document import suggest
 from twinrig.config.fields import Config, Duration, Integer, Unit
 from twinrig.record.plan import PlannedReduction, is_progress_signal
+from twinrig.record.selection import Groups, known_names, matching
 from twinrig.schema.check import Check
 from twinrig.schema.measurement import Measurement
 from twinrig.schema.steps import Procedure
@@ -78,12 +78,13 @@ class RecordConfig(Config):
             cycle_s=self.cycle or (None if repeats else _CYCLE_S),
         )
 
-    def chosen_among(self, signals: Collection[str], by_default: Collection[str]) -> list[str]:
+    def chosen_among(self, signals: Collection[str], by_default: Collection[str], groups: Groups) -> list[str]:
         """Return the signals to keep. Raises ConfigError for a name that matches none."""
         chosen = set() if self.signals else set(by_default)
         for index, pattern in enumerate(self.signals or ()):
-            if not (matches := [name for name in signals if fnmatchcase(name, pattern.replace("[", "[[]"))]):
-                raise ConfigError(f"is {pattern}, which is not a signal. {suggest(pattern, signals)}", "signals", index)
+            if not (matches := matching(pattern, signals, groups)):
+                hint = suggest(pattern, known_names(signals, groups))
+                raise ConfigError(f"is {pattern}, which is not a signal. {hint}", "signals", index)
             chosen.update(matches)
         return [name for name in signals if name in chosen and not is_progress_signal(name)]
 

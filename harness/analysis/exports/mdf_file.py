@@ -1,5 +1,6 @@
 """Exports a run's signals as ASAM MDF 4.10: one group, whose master channel is the run's time."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,10 +9,10 @@ from twinrig.analysis.run import Run
 from twinrig.record.streams import column_values
 
 
-def write_mf4(run: Run, path: Path) -> int:
+def write_mf4(run: Run, path: Path, signals: Sequence[str]) -> int:
     from asammdf import MDF, Signal
 
-    units, remark = {name: unit for name, unit in run.signals.units.items() if name != "time"}, f"source: {run.source}"
+    units, remark = {name: run.signals.units[name] for name in signals if name != "time"}, f"source: {run.source}"
     with MDF(version="4.10") as file:
         file.header.start_time = datetime.fromtimestamp(started_s(run) + run.record.started_s, UTC)
         file.header.description = "\n".join(f"{key}: {value}" for key, value in describe(run).items())

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
@@ -30,9 +30,9 @@ def started_s(run: Run) -> float:
     return datetime.fromisoformat(started).timestamp() if started else 0.0
 
 
-def write_csv(run: Run, path: Path, frames: bool) -> int:
+def write_csv(run: Run, path: Path, signals: Sequence[str] | None) -> int:
     """Write the table piece by piece, and return the number of rows."""
-    (pieces, units), rows = _pieces(run, frames), 0
+    (pieces, units), rows = _pieces(run, signals), 0
     with path.open("wb") as file, tempfile.NamedTemporaryFile() as sheet:
         for piece in pieces:
             columns = [(heading_of(name, units.get(name)), piece[name]) for name in piece.column_names]
@@ -48,10 +48,10 @@ def write_csv(run: Run, path: Path, frames: bool) -> int:
     return rows
 
 
-def write_parquet(run: Run, path: Path, frames: bool) -> int:
+def write_parquet(run: Run, path: Path, signals: Sequence[str] | None) -> int:
     import pyarrow.parquet
 
-    (pieces, units), rows, writer = _pieces(run, frames), 0, None
+    (pieces, units), rows, writer = _pieces(run, signals), 0, None
     with ExitStack() as stack:
         for piece in pieces:
             fields = [f.with_metadata({"unit": units[f.name]}) if f.name in units else f for f in piece.schema]
@@ -62,7 +62,8 @@ def write_parquet(run: Run, path: Path, frames: bool) -> int:
     return rows
 
 
-def _pieces(run: Run, frames: bool) -> tuple[Iterator[Any], dict[str, str]]:
-    if frames:
+def _pieces(run: Run, signals: Sequence[str] | None) -> tuple[Iterator[Any], dict[str, str]]:
+    """Return the pieces of the table of those signals, or with None of the frames, and its units."""
+    if signals is None:
         return run.frame_pieces(), dict.fromkeys(_FRAME_TIMES, "s")
-    return run.signal_pieces(), run.signals.units
+    return (piece.select(signals) for piece in run.signal_pieces()), run.signals.units

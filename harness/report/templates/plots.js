@@ -124,10 +124,8 @@ function zoomTogether(div, timeline) {
   timeline.plots.push(div);
   div.on("plotly_relayout", (change) => {
     if (!("xaxis.range[0]" in change || "xaxis.range[1]" in change || "xaxis.autorange" in change)) return;
-    timeline.range = change["xaxis.autorange"] ? [timeline.start_s, timeline.end_s] : [...div.layout.xaxis.range];
-    for (const plot of timeline.plots) {
-      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], annotations: labelsFor(plot, timeline)});
-    }
+    const range = change["xaxis.autorange"] ? [timeline.start_s, timeline.end_s] : [...div.layout.xaxis.range];
+    div.dispatchEvent(new CustomEvent("zoom", {detail: range, bubbles: true}));
   });
 }
 
@@ -150,7 +148,16 @@ const observer = new IntersectionObserver(
 const timelines = new Map();
 for (const script of document.querySelectorAll("script.timeline")) {
   const timeline = {start_s: 0, faults: [], marks: [], ...JSON.parse(script.textContent), plots: []};
-  timelines.set(script.parentElement, {...timeline, range: [timeline.start_s, timeline.end_s]});
+  timeline.range = [timeline.start_s, timeline.end_s];
+  timelines.set(script.parentElement, timeline);
+  // A robot's plots, which are not Plotly's, send and follow this event too.
+  script.parentElement.addEventListener("zoom", (event) => {
+    event.stopPropagation();
+    timeline.range = event.detail;
+    for (const plot of timeline.plots) {
+      Plotly.relayout(plot, {"xaxis.range": [...timeline.range], annotations: labelsFor(plot, timeline)});
+    }
+  });
 }
 for (const div of document.querySelectorAll(".plot")) {
   undrawn.set(div, timelines.get(div.closest(":has(> script.timeline)")));

@@ -18,7 +18,9 @@ def reduction_of(graph: "RunGraph") -> PlannedReduction | None:
     if not (record := scenario.keys.record):
         return None
     with scenario.document.locating("record"):
-        signals = record.chosen_among(TIMING_COLUMNS | graph.program.signals, set(_usual_signals(graph)), graph.rig.keys.groups)
+        signals = record.chosen_among(
+            TIMING_COLUMNS | graph.program.signals, set(_usual_signals(graph)), graph.rig.keys.groups
+        )
         return record.planned(signals, scenario.keys.rate, scenario.procedure)
 
 

@@ -288,7 +288,7 @@ class PlannedAuthority(AuthorityIdentity):
     expect: list[str]
 
 
-class PlannedEffect(Stored):
+class PlannedEffect(WithExpressions):
     name: str
     postcondition: str
     signals: list[str]

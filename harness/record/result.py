@@ -10,6 +10,7 @@ from twinrig.record.plan import (
     PlannedMeasurement,
     PlannedPlant,
     TestDefinition,
+    WithExpressions,
     display_unit_among,
 )
 from twinrig.record.verdict import Verdict
@@ -200,7 +201,7 @@ class AuthorityDecision(Stored):
     command: dict[str, float | None]
 
 
-class EffectAttempt(Stored):
+class EffectAttempt(WithExpressions):
     """One attempt at an action whose effect is read back."""
 
     id: str

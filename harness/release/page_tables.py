@@ -95,7 +95,9 @@ class RunTables:
         return groups
 
     def effects(self) -> list[Group[EffectAttempt]]:
-        return _group(self.driven, lambda result: ((one.name, one.postcondition, one) for one in result.effects))
+        return _group(
+            self.driven, lambda result: ((one.name, one.shown("postcondition"), one) for one in result.effects)
+        )
 
     def timings(self) -> list[Group[Timing]]:
         return _group(self.runs, lambda result: [(result.timing.clock, result.rig, result.timing)])

@@ -55,7 +55,9 @@ def _curve_figures(record: RunFolder, one: MeasurementResult) -> Iterator[Figure
         for text in (one.against or "time", one.expression)
     )
     if one.kind == "slope":
-        yield Figure(title, line_chart(measurer.line(), (one.shown("against") or "time", x_unit), (one.shown(), y_unit)))
+        yield Figure(
+            title, line_chart(measurer.line(), (one.shown("against") or "time", x_unit), (one.shown(), y_unit))
+        )
     elif one.kind == "order":
         ripple = measurer.ripple()
         title += f": {one.per_turn or ripple.largest_order():.3g} per turn"

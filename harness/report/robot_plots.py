@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,16 @@ class Grid:
 
     @property
     def columns(self) -> int:
-        """Prefer full rows, which often puts each limb in a row of its own."""
+        """Prefer full rows, and then rows whose names begin alike, so that each limb has a row of its own."""
         count = len(self.panels)
         fitting = [columns for columns in (3, 4, 5, 6) if count <= _MAX_ROWS * columns] or [6]
-        return count if count <= 4 else min(fitting, key=lambda columns: bool(count % columns))
+        names = [panel.title for panel in self.panels]
+
+        def merit(columns: int) -> tuple[bool, int]:
+            rows = (names[first : first + columns] for first in range(0, count, columns))
+            return count % columns == 0, min(len(commonprefix(row)) for row in rows)
+
+        return max(count, 2) if count <= 4 else max(fitting, key=merit)
 
     @property
     def legend(self) -> dict[str, str]:
@@ -125,7 +132,9 @@ class RobotPlots:
                 roles = {line.role: line.signal for line in panel.lines}
                 self._placed.update(roles.values())
                 lines = [
-                    line for line in panel.lines if not self._is_copy(line.signal, roles.get(_COPIES.get(line.role, "")))
+                    line
+                    for line in panel.lines
+                    if not self._is_copy(line.signal, roles.get(_COPIES.get(line.role, "")))
                 ]
                 grids.setdefault(panel.title.removeprefix(f"{axis}."), []).append(Panel(axis, panel.unit, lines))
         return (Grid(f"{group}.{quantity}".lstrip("."), panels) for quantity, panels in grids.items())
@@ -176,9 +185,14 @@ class RobotPlots:
         """Return the vectors and signals that the checks, the measurements or the policy read."""
         plan = self._plan
         texts = [text for check in plan.checks for text in (check.expression, check.trigger)]
-        texts += [text for one in plan.measurements for text in (one.expression, one.when, one.to, one.input, one.against)]
+        texts += [
+            text for one in plan.measurements for text in (one.expression, one.when, one.to, one.input, one.against)
+        ]
         names = [name for text in texts if text for name in names_in(text)]
-        names += [*(plan.plant.policy_reads if plan.plant else ()), *(name for name in plan.signals if ".seen." in name)]
+        names += [
+            *(plan.plant.policy_reads if plan.plant else ()),
+            *(name for name in plan.signals if ".seen." in name),
+        ]
         return {port_of(name).replace(".seen.", ".", 1) for name in names}
 
 

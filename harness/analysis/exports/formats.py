@@ -34,7 +34,7 @@ def part_of(run: Run, part: str) -> Run:
 
 
 def chosen_signals(run: Run, patterns: Sequence[str]) -> list[str]:
-    """Return the time and the signals that match, in the patterns' order, or all without a pattern. Raises FileError."""
+    """Return the time and the signals that match, in that order, or all without a pattern. Raises FileError."""
     signals, plan = run.signals, run.record.plan
     chosen = [name for name in ("time", "cycle", "duration") if name in signals] if patterns else list(signals)
     # With `record`, a signal comes with its figures, such as its minimum and maximum.

@@ -70,7 +70,7 @@ def _messages(rows: Any, fields: Mapping[str, _Field]) -> list[bytes]:
 
 
 def _members(rows: Any, prefix: str, field: _Field) -> list[str]:
-    """Return a field's text in each row. A scalar that is NaN has none, and an element that is NaN or left out is null."""
+    """Return a field's text in each row. A NaN scalar has none, and a NaN or missing element is null."""
     if None in field:
         return _texts(column_values(rows, field[None]), prefix, "")
     columns = [

@@ -35,6 +35,7 @@ def _attempts(record: RunFolder, planned: PlannedEffect) -> Iterator[EffectAttem
             attempt=int(attempts[start]),
             time_s=float(times[start]),
             postcondition=planned.postcondition,
+            **planned.model_dump(include={"written"}, exclude_unset=True),
             sensor=planned.sensor,
             deadline_s=planned.deadline_s,
             idempotent=planned.idempotent,
@@ -67,6 +68,6 @@ def failures(record: RunFolder, all_attempts: Sequence[EffectAttempt]) -> Iterat
     for planned in record.plan.effects:
         attempts = [attempt for attempt in all_attempts if attempt.name == planned.name and not attempt.cut_short]
         if wrong := [attempt for attempt in attempts if attempt.outcome not in ("confirmed", planned.expect)]:
-            yield f"the action {describe_attempt(wrong[0])}: {wrong[0].postcondition} was not confirmed"
+            yield f"the action {describe_attempt(wrong[0])}: {wrong[0].shown('postcondition')} was not confirmed"
         if attempts and planned.expect != "confirmed" and all(one.outcome == "confirmed" for one in attempts):
             yield f"the action {planned.name} was expected to end as {planned.expect}, and never did"

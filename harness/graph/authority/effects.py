@@ -130,10 +130,12 @@ class EffectWiring:
             writes = rows.wiring(verify_action.writes) | {"unknown_outcome": raised_row("unknown_outcome")}
             rules = {"within": effect.within, "retries": effect.retries}
             program.add(rows.label("read_back"), verify_action, reads, writes, rules, phases=Phase.RUNNING)
+            written = self._scenario.written.get(self._scenario.postcondition_of(effect))
             self.planned.append(
                 effect.model_dump(exclude={"within"})
                 | {"postcondition": postcondition.text, "deadline_s": effect.within}
                 | {"signals": list(postcondition.signals), "sensor": self._sensors_of(postcondition)}
+                | ({"written": {"postcondition": written}} if written else {})
             )
 
     def retry(self, axis: AxisWiring, mode: Mode) -> None:

@@ -132,4 +132,6 @@ def simplified_hull(vertices: NDArray[np.floating[Any]]) -> Hull:
     hull = ConvexHull(points, qhull_options="QJ")  # joggled, so that a flat mesh has a hull too
     first, second, third = points[hull.simplices].transpose(1, 0, 2)
     is_inward = (np.cross(second - first, third - first) * hull.equations[:, :3]).sum(axis=1) < 0
-    return Hull.of(vertices=points.round(5), faces=np.where(is_inward[:, None], hull.simplices[:, ::-1], hull.simplices))
+    return Hull.of(
+        vertices=points.round(5), faces=np.where(is_inward[:, None], hull.simplices[:, ::-1], hull.simplices)
+    )

@@ -69,31 +69,35 @@ class Scene {
   }
 
   resetCamera() {
-    Object.assign(this, {yaw: -1.05, pitch: 0.3, distance: 2 * FOCAL_LENGTH * this.reach});
+    Object.assign(this, {yaw: -1.05, pitch: 0.3, distance: 2.3 * FOCAL_LENGTH * this.reach});
   }
 
-  // Find the space that the robot takes up around its base, over the whole run.
+  // Find the space that the robot takes up around its base. With a fixed base, that is all that it reaches in the run.
   frameRobot() {
-    const low = [Infinity, Infinity, Infinity], high = scaled(low, -1), heights = [];
-    for (const step of counting(21)) {
-      const poses = this.posesAt(this.times.at(-1) * step / 20), origin = poses[this.base].position;
-      heights.push(origin[2]);
+    const samples = counting(41).map((step) => this.posesAt(this.times.at(-1) * step / 40));
+    const origins = samples.map((poses) => poses[this.base].position);
+    const isFixed = origins.every((origin) => Math.hypot(...minus(origin, origins[0])) < 1e-6);
+    const low = [0, 0, 0], high = [0, 0, 0];
+    for (const poses of isFixed ? samples : samples.slice(0, 1)) {
       for (const {body, vertices, radius} of this.solids.filter((solid) => solid.isInRobot)) {
         for (const vertex of vertices) {
-          minus(placed(poses[body], vertex), [origin[0], origin[1], 0]).forEach((value, axis) => {
+          minus(placed(poses[body], vertex), origins[0]).forEach((value, axis) => {
             low[axis] = Math.min(low[axis], value - radius);
             high[axis] = Math.max(high[axis], value + radius);
           });
         }
       }
-      if (!step) this.firstReach = Math.hypot(...minus(high, low)) / 2;
     }
-    const isEmpty = !(this.firstReach < Infinity), travel = Math.max(...heights) - Math.min(...heights);
-    // The camera keeps its height, so that bounces and falls show, unless the robot climbs or drops out of view.
-    this.followsHeight = isEmpty || travel > 2 * this.firstReach;
-    this.reach = isEmpty ? 1 : Math.max(this.followsHeight ? 1.3 * this.firstReach : Math.hypot(...minus(high, low)) / 2, 1e-3);
-    this.offset = this.followsHeight ? [0, 0, 0] : scaled(plus(low, high), 0.5);
-    this.floor ??= {body: 0, position: [0, 0, isEmpty ? 0 : low[2] - 0.1 * this.reach], orientation: [1, 0, 0, 0]};
+    this.reach = Math.hypot(...minus(high, low)) / 2 || 1;
+    this.offset = isFixed ? scaled(plus(low, high), 0.5) : [0, 0, (low[2] + high[2]) / 2];
+    this.startHeight = origins[0][2];
+    this.floor ??= {body: 0, position: [0, 0, this.startHeight + low[2] - 0.1 * this.reach], orientation: [1, 0, 0, 0]};
+  }
+
+  // The camera follows small changes of height only in part, so that bounces and falls show.
+  targetFor([x, y, z]) {
+    const slack = 0.3 * this.reach;
+    return plus([x, y, z - slack * Math.tanh((z - this.startHeight) / slack)], this.offset);
   }
 
   posesAt(time_s) {
@@ -111,7 +115,7 @@ class Scene {
   draw(time_s = this.time_s) {
     this.time_s = time_s;
     const {context, width, height} = blankContext(this.canvas), poses = this.posesAt(time_s), {yaw, pitch} = this;
-    const [x, y, z] = poses[this.base].position, target = plus([x, y, this.followsHeight ? z : 0], this.offset);
+    const base = poses[this.base].position, target = this.targetFor(base);
     const back = [Math.cos(pitch) * Math.cos(yaw), Math.cos(pitch) * Math.sin(yaw), Math.sin(pitch)];
     const right = [-Math.sin(yaw), Math.cos(yaw), 0], up = cross(back, right), eye = plus(target, scaled(back, this.distance));
     const depthOf = (point) => dot(minus(eye, point), back), near = 0.05 * this.distance;
@@ -124,7 +128,7 @@ class Scene {
     const solids = this.solids.map((solid) => {
       const points = solid.vertices.map((vertex) => placed(poses[solid.body], vertex));
       // Scenery that lies below the robot, such as a table, is large and must not be sorted by its centre.
-      const isUnder = !solid.isInRobot && points.every((point) => point[2] + solid.radius < Math.min(target[2], z + 1e-3));
+      const isUnder = !solid.isInRobot && points.every((point) => point[2] + solid.radius < base[2] + 1e-3);
       return {...solid, points, isUnder, depth: depthOf(scaled(points.reduce(plus), 1 / points.length))};
     }).sort((a, b) => b.isUnder - a.isUnder || b.depth - a.depth);
     this.drawFloor(view, poses[this.floor.body], target, solids);
@@ -134,7 +138,7 @@ class Scene {
   drawFloor(view, pose, target, solids) {
     const {context, depthOf, near, project} = view, onFloor = (point) => placed(pose, placed(this.floor, point));
     const origin = onFloor([0, 0, 0]), [along, across, normal] = [[1, 0, 0], [0, 1, 0], [0, 0, 1]].map((axis) => minus(onFloor(axis), origin));
-    const step = roundStep(this.distance / 12), centre = [along, across].map((axis) => dot(minus(target, origin), axis) / step);
+    const step = roundStep(this.distance / 16), centre = [along, across].map((axis) => dot(minus(target, origin), axis) / step);
     // The grid is drawn cell by cell, and fades with the distance from the robot.
     const corner = (i, j) => plus(origin, plus(scaled(along, i * step), scaled(across, j * step)));
     const [rows, columns] = centre.map((middle) => counting(2 * GRID_LINES + 1).map((index) => Math.round(middle) + index - GRID_LINES));

@@ -87,11 +87,17 @@ class Trace {
 
   addLegend() {
     const key = addElement(this.div.previousElementSibling, "span", "key");
-    for (const line of this.series.length <= MAX_LEGEND_ENTRIES ? this.series : []) {
+    const members = this.series.filter(({role}) => role === "member"), altered = this.series.filter(({role}) => role === "altered");
+    const entries = members.length <= MAX_LEGEND_ENTRIES ? members.map((line) => [line.name, [line]]) : [];
+    for (const [name, lines] of altered.length ? [...entries, ["seen", altered]] : entries) {
       const button = addElement(key, "button");
-      addElement(button, "i").style.background = line.colour;
-      button.append(line.name);
-      button.onclick = () => { button.ariaPressed = String(!(line.isHidden = !line.isHidden)); this.draw(); };
+      addElement(button, "i").style.background = lines[0].colour;
+      button.append(name);
+      button.onclick = () => {
+        for (const line of lines) line.isHidden = !line.isHidden;
+        button.ariaPressed = String(!lines[0].isHidden);
+        this.draw();
+      };
     }
   }
 
@@ -179,7 +185,8 @@ class Trace {
     });
     for (const {at_s} of this.timeline.marks) rule("#7a1f6e55", this.xOf(at_s), 0, 1, height);
     if (this.worst) rule("#bb1f26", 0, yOf(0), width, 1);
-    for (const line of this.shown) this.drawLine(context, line, yOf);
+    // What was sent is often the command again, which must stay visible.
+    for (const line of this.shown.sort((a, b) => (b.role === "sent") - (a.role === "sent"))) this.drawLine(context, line, yOf);
     context.restore();
     if (this.worst && this.xOf(this.worst[0]) >= PAD.left) {
       context.beginPath();

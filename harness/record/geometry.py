@@ -57,7 +57,7 @@ class Geometry(Stored):
     shapes: list[Shape]
     hulls: list[Hull]
     start_qpos: list[float]
-    base: int  # the root body of the driven joints
+    base: int  # the root body of the driven joints, or the world if they have several
     omitted: list[str]  # kinds of shape that the model has, and this file cannot hold
 
     @model_validator(mode="after")

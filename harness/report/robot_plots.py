@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -40,13 +39,19 @@ class Grid:
 
         def merit(columns: int) -> tuple[bool, int]:
             rows = (names[first : first + columns] for first in range(0, count, columns))
-            return count % columns == 0, min(len(commonprefix(row)) for row in rows)
+            return count % columns == 0, min(map(_shared_letters, rows))
 
         return max(count, 2) if count <= 4 else max(fitting, key=merit)
 
     @property
     def legend(self) -> dict[str, str]:
         return {line.role: line.name for panel in self.panels for line in panel.lines if line.role != "low"}
+
+
+def _shared_letters(names: Sequence[str]) -> int:
+    """Return the length of the text with which all the names begin."""
+    differs = [len(set(letters)) > 1 for letters in zip(*names, strict=False)]
+    return [*differs, True].index(True)
 
 
 def is_robot(plan: RunPlan) -> bool:

@@ -33,9 +33,9 @@ def _geometry_file(rig: Rig) -> dict[str, bytes]:
     from twinrig.models.foreign.mujoco_geometry import geometry_of
     from twinrig.models.foreign.mujoco_plant import MujocoPlant
 
-    keys, (joint, *_) = rig.plant.component, rig.plant.model.joints.values()
+    keys, joints = rig.plant.component, [joint.name for joint in rig.plant.model.joints.values()]
     assert isinstance(keys, MujocoPlant)
-    geometry = geometry_of(keys.model, keys.base == "fixed", rig.start_keyframe or keys.keyframe, joint.name)
+    geometry = geometry_of(keys.model, keys.base == "fixed", rig.start_keyframe or keys.keyframe, joints)
     return {GEOMETRY_FILE: json.dumps(geometry.to_json()).encode()}
 
 

@@ -118,18 +118,33 @@ def test_the_kinematics_agree_with_mujoco(lab, robot, is_fixed):
     path = lab.write("arm.xml", MODEL) if robot == "arm" else shared_data("go1/scene_mjx_feetonly_flat_terrain.xml")
     read = read_model(path, is_fixed)
     qpos = np.random.default_rng(1).uniform(-2, 2, (20, read.model.nq))
-    geometry = geometry_of(path, is_fixed, None, next(iter(read.joints)))
+    geometry = geometry_of(path, is_fixed, None, read.joints)
     np.testing.assert_allclose(body_poses(geometry, qpos), mujoco_poses(read.model, qpos), atol=1e-12)
 
 
 def test_visual_geoms_are_kept_and_every_link_has_a_shape(lab):
-    geometry = geometry_of(lab.write("arm.xml", MODEL), False, None, "elbow")
+    geometry = geometry_of(lab.write("arm.xml", MODEL), False, None, ["elbow"])
     kinds = [(geometry.bodies[shape.body].name, shape.kind) for shape in geometry.shapes]
     assert kinds == [
         *[("world", "plane"), ("base", "box"), ("upper", "capsule"), ("lower", "hull"), ("lower", "cylinder")],
         *[("hand", "ellipsoid"), ("finger", "capsule")],
     ]
     assert (geometry.base, geometry.shapes[1].colour, len(geometry.hulls[0].faces)) == (1, (1, 0, 0), 4)
+
+
+def test_limbs_of_a_urdf_that_are_fixed_to_the_world_have_it_as_their_base(lab):
+    shape = '<origin xyz="0 0 -.1"/><geometry><box size=".1 .1 .2"/></geometry>'
+    limbs = [
+        f'<link name="{side}"><collision>{shape}</collision></link><joint name="{side}_hip" type="continuous">'
+        f'<parent link="trunk"/><child link="{side}"/><origin xyz="0 {y} 0"/></joint>'
+        for side, y in (("left", 0.2), ("right", -0.2))
+    ]
+    path = lab.write("legs.urdf", f'<robot name="legs"><link name="trunk"/>{"".join(limbs)}</robot>')
+    geometry, qpos = geometry_of(path, False, None, ["left_hip", "right_hip"]), np.array([[0.3, -0.7]])
+    assert (geometry.base, [shape.kind for shape in geometry.shapes]) == (0, ["box", "box"])
+    np.testing.assert_allclose(
+        body_poses(geometry, qpos), mujoco_poses(read_model(path, False).model, qpos), atol=1e-12
+    )
 
 
 def test_a_stored_geometry_of_format_1_is_still_read(lab):
@@ -269,7 +284,9 @@ def test_record_keeps_groups_and_vectors(lab):
 
 def test_robot_runs_can_be_compared(run, lab):
     assert compare([run], [arm_run(lab)]).verdict == "unchanged"
-    changed = compare([run], [arm_run(lab, faults=[{"kind": "delay", "axis": "arm", "direction": "command", "delay": "20 ms"}])])
+    changed = compare(
+        [run], [arm_run(lab, faults=[{"kind": "delay", "axis": "arm", "direction": "command", "delay": "20 ms"}])]
+    )
     assert changed.verdict == "changed"
     assert {figure.name for figure in changed.figures} == {MARKUP, "high"}
 
@@ -278,5 +295,13 @@ def test_robot_runs_can_be_compared(run, lab):
 def test_in_a_browser_the_controls_work_and_markup_stays_text(run, tmp_path):
     page, console = in_browser(write_report([run], tmp_path / "report.html"), DRIVE_THE_PAGE)
     failure = f"{run.evaluation.checks[0].first_failed_at_s:.3f} s {len(f'{MARKUP} failed')}"
-    assert console == ["pose true", f"{run.signals.rows / 1000:.3f} s", "camera true", failure, "zoom true", "cursor true", "Pause"]
+    assert console == [
+        "pose true",
+        f"{run.signals.rows / 1000:.3f} s",
+        "camera true",
+        failure,
+        "zoom true",
+        "cursor true",
+        "Pause",
+    ]
     assert f"{MARKUP} failed" in page.text

@@ -1,6 +1,6 @@
 """Extracts the kinematic tree and the shapes of a MuJoCo model, for playback in a run's report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _DEFAULT_COLOUR = (0.5, 0.5, 0.5, 1.0)
 _ROD_RADIUS = 0.06  # of its length
 
 
-def geometry_of(path: Path, has_fixed_base: bool, keyframe: str | None, driven_joint: str) -> Geometry:
+def geometry_of(path: Path, has_fixed_base: bool, keyframe: str | None, driven_joints: Iterable[str]) -> Geometry:
     """Return the geometry of a model that `read_model` accepts, with the same layout of qpos."""
     read = read_model(path, has_fixed_base)
     contents = tuple(hash(file.read_bytes()) for file in files_of(path))
@@ -42,6 +42,7 @@ def geometry_of(path: Path, has_fixed_base: bool, keyframe: str | None, driven_j
         for geom in geoms
         if kinds[geom] != "hfield"
     ]
+    roots = {int(model.body_rootid[model.joint(joint).bodyid[0]]) for joint in driven_joints}
     return Geometry(
         format=FORMAT,
         bodies=[_body(model, number) for number in range(model.nbody)],
@@ -50,7 +51,7 @@ def geometry_of(path: Path, has_fixed_base: bool, keyframe: str | None, driven_j
             simplified_hull(model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]) for mesh in meshes
         ],
         start_qpos=read.keyframes[keyframe] if keyframe else model.qpos0.tolist(),
-        base=int(model.body_rootid[model.joint(driven_joint).bodyid[0]]),
+        base=roots.pop() if len(roots) == 1 else 0,
         omitted=["height fields"] * ("hfield" in kinds) + ["flexible bodies"] * bool(model.nflex),
     )
 

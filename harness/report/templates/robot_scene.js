@@ -1,6 +1,6 @@
 // Draws a robot on a 2D canvas. Every shape is convex, so shapes are painted from the furthest to the nearest.
 const FOCAL_LENGTH = 2.4;  // in heights of the canvas
-const ROUND_SIDES = 14, GRID_LINES = 14;
+const ROUND_SIDES = 14, GRID_LINES = 14, SHADES = 6;
 
 const plus = (a, b) => [a[0] + b[0], a[1] + b[1], a[2] + b[2]];
 const minus = (a, b) => [a[0] - b[0], a[1] - b[1], a[2] - b[2]];
@@ -46,7 +46,7 @@ class Scene {
   constructor(canvas, {shapes, hulls, base, parents, times, poses}) {
     Object.assign(this, {canvas, base, bodyCount: parents.length, times: decodeFloats(times), poses: decodeFloats(poses), time_s: 0});
     this.floor = shapes.find(({kind}) => kind === "plane");
-    const isInRobot = (body) => body === base || (body > 0 && isInRobot(parents[body]));
+    const isInRobot = (body) => body > 0 && (!base || body === base || isInRobot(parents[body]));
     this.solids = shapes.filter(({kind}) => kind !== "plane").map((shape) => {
       const solid = SOLIDS[shape.kind](shape, hulls);
       return {radius: 0, ...shape, ...solid, vertices: solid.vertices.map((vertex) => placed(shape, vertex)), isInRobot: isInRobot(shape.body)};
@@ -77,7 +77,8 @@ class Scene {
     const samples = counting(41).map((step) => this.posesAt(this.times.at(-1) * step / 40));
     const origins = samples.map((poses) => poses[this.base].position);
     const isFixed = origins.every((origin) => Math.hypot(...minus(origin, origins[0])) < 1e-6);
-    const low = [0, 0, 0], high = [0, 0, 0];
+    const hasShapes = this.solids.some((solid) => solid.isInRobot);
+    const low = counting(3).fill(hasShapes ? Infinity : 0), high = scaled(low, -1);
     for (const poses of isFixed ? samples : samples.slice(0, 1)) {
       for (const {body, vertices, radius} of this.solids.filter((solid) => solid.isInRobot)) {
         for (const vertex of vertices) {
@@ -91,7 +92,7 @@ class Scene {
     this.reach = Math.hypot(...minus(high, low)) / 2 || 1;
     this.offset = isFixed ? scaled(plus(low, high), 0.5) : [0, 0, (low[2] + high[2]) / 2];
     this.startHeight = origins[0][2];
-    this.floor ??= {body: 0, position: [0, 0, this.startHeight + low[2] - 0.1 * this.reach], orientation: [1, 0, 0, 0]};
+    this.floor ??= {body: 0, position: [0, 0, Math.min(this.startHeight + low[2] - 0.1 * this.reach, 0)], orientation: [1, 0, 0, 0]};
   }
 
   // The camera follows small changes of height only in part, so that bounces and falls show.
@@ -131,14 +132,14 @@ class Scene {
       const isUnder = !solid.isInRobot && points.every((point) => point[2] + solid.radius < base[2] + 1e-3);
       return {...solid, points, isUnder, depth: depthOf(scaled(points.reduce(plus), 1 / points.length))};
     }).sort((a, b) => b.isUnder - a.isUnder || b.depth - a.depth);
-    this.drawFloor(view, poses[this.floor.body], target, solids);
+    this.drawFloor(view, poses[this.floor.body], base, solids);
     for (const solid of solids) (solid.faces ? drawFaces : drawCapsule)(view, solid);
   }
 
-  drawFloor(view, pose, target, solids) {
+  drawFloor(view, pose, base, solids) {
     const {context, depthOf, near, project} = view, onFloor = (point) => placed(pose, placed(this.floor, point));
     const origin = onFloor([0, 0, 0]), [along, across, normal] = [[1, 0, 0], [0, 1, 0], [0, 0, 1]].map((axis) => minus(onFloor(axis), origin));
-    const step = roundStep(this.distance / 16), centre = [along, across].map((axis) => dot(minus(target, origin), axis) / step);
+    const step = roundStep(this.distance / 16), centre = [along, across].map((axis) => dot(minus(base, origin), axis) / step);
     // The grid is drawn cell by cell, and fades with the distance from the robot.
     const corner = (i, j) => plus(origin, plus(scaled(along, i * step), scaled(across, j * step)));
     const [rows, columns] = centre.map((middle) => counting(2 * GRID_LINES + 1).map((index) => Math.round(middle) + index - GRID_LINES));
@@ -157,8 +158,7 @@ class Scene {
       const shadow = new Path2D(), flat = points.map(flattened);
       if (flat.some((point) => depthOf(point) < near)) continue;
       if (faces) {
-        const corners = flat.map(project);
-        for (const face of faces) if (dot(normalOf(face, points), normal) > 0) addPolyline(shadow, face.map((index) => corners[index]));
+        addPolyline(shadow, outline(flat.map(project)));
       } else {
         const length = minus(flat[1], flat[0]), start = Math.atan2(dot(length, across), dot(length, along)) + Math.PI / 2;
         addPolyline(shadow, flat.flatMap((end, half) => counting(7).map((index) => start + Math.PI * (half + index / 6)).map(
@@ -169,7 +169,9 @@ class Scene {
     }
     context.globalCompositeOperation = "source-over";
     Object.assign(context, {fillStyle: "#5d6877", font: `11px ${getComputedStyle(this.canvas).fontFamily}`});
-    context.fillText(`grid ${short(step)} m`, 8, 16);
+    // A model in which only the feet collide falls through the floor, which the picture alone does not show.
+    const depth = dot(minus(origin, base), normal);
+    context.fillText(`grid ${short(step)} m${depth > 0.01 ? `; the base is ${depth.toFixed(2)} m below the floor` : ""}`, 8, 16);
   }
 }
 
@@ -180,22 +182,37 @@ function addPolyline(path, points) {
   return path;
 }
 
+// The convex hull of points on the screen: its lower chain from left to right, and then its upper one back.
+function outline(points) {
+  const turnsLeft = (a, b, c) => (b[0] - a[0]) * (c[1] - a[1]) > (b[1] - a[1]) * (c[0] - a[0]);
+  const sorted = points.toSorted((a, b) => a[0] - b[0] || a[1] - b[1]);
+  return [sorted, sorted.toReversed()].flatMap((sequence) => {
+    const chain = [];
+    for (const point of sequence) {
+      while (chain.length > 1 && !turnsLeft(chain.at(-2), chain.at(-1), point)) chain.pop();
+      chain.push(point);
+    }
+    return chain;
+  });
+}
+
 function drawFaces({context, eye, depthOf, near, project, light}, {points, faces, colour}) {
-  context.lineWidth = 0.7;  // closes the seams between faces
+  // Faces of like brightness share a path, since each fill is slow. The outline behind them closes their seams.
+  const isCut = points.some((point) => depthOf(point) <= near), onScreen = points.map(project), paths = new Map();
+  context.fillStyle = shade(colour, 0.8);
+  if (!isCut) context.fill(addPolyline(new Path2D(), outline(onScreen)));
   for (const face of faces.filter((face) => face.length > 2)) {
     const normal = normalOf(face, points);
     if (dot(normal, minus(eye, points[face[0]])) <= 0) continue;
     // Cut off the part of the face that is behind the camera.
-    const corners = face.flatMap((index, number) => {
+    const corners = !isCut ? face.map((index) => onScreen[index]) : face.flatMap((index, number) => {
       const from = points[index], to = points[face[(number + 1) % face.length]], [a, b] = [from, to].map((point) => depthOf(point) - near);
       return [...a > 0 ? [from] : [], ...a * b < 0 ? [plus(from, scaled(minus(to, from), a / (a - b)))] : []];
-    });
-    const path = addPolyline(new Path2D(), corners.map(project));
-    path.closePath();
-    context.fillStyle = context.strokeStyle = shade(colour, 0.72 + 0.32 * dot(unit(normal), light));
-    context.fill(path);
-    context.stroke(path);
+    }).map(project);
+    const level = Math.round(SHADES * dot(unit(normal), light)) / SHADES;
+    paths.set(level, addPolyline(paths.get(level) ?? new Path2D(), corners));
   }
+  for (const [level, path] of paths) Object.assign(context, {fillStyle: shade(colour, 0.72 + 0.32 * level)}).fill(path);
 }
 
 function drawCapsule({context, depthOf, near, project}, {points, radius, colour}) {

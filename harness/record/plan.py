@@ -208,6 +208,7 @@ class PlannedPlant(Stored):
     joints: dict[str, str]  # by axis
     is_simulated: bool  # false if every joint is real, so that the model only predicts
     real_joints: dict[str, str] = {}  # for each joint on a bench: its load motor, or "virtual"
+    policy_reads: list[str] = []  # those of the plant's signals and vectors that are the policy's inputs
 
 
 class PlannedSensor(Stored):
@@ -310,7 +311,7 @@ class PlannedAuthority(AuthorityIdentity):
     expect: list[str]
 
 
-class PlannedEffect(Stored):
+class PlannedEffect(WithExpressions):
     name: str
     postcondition: str
     signals: list[str]

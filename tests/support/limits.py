@@ -20,12 +20,13 @@ from support.sized_inputs import (
 )
 from twinrig.campaign import schedule
 from twinrig.campaign import schema as campaign_schema
-from twinrig.config import document, expressions, units, yaml_tree
+from twinrig.config import document, expressions, units, vectors, yaml_tree
 from twinrig.formats import csv_layout, dbc
 from twinrig.graph.faults import windows
 from twinrig.logs.reading import read_log
+from twinrig.loop import arrays
 from twinrig.models.foreign import fmu_description
-from twinrig.models.onnx import model_file
+from twinrig.models.onnx import model_file, terms
 from twinrig.release.bundle import archive
 from twinrig.runner.options import Options
 from twinrig.schema import inheritance, scenario
@@ -116,6 +117,15 @@ def unit_characters(_folder, size):
 @limit("An expression, in characters", expressions, "MAX_CHARACTERS", "is longer than")
 def expression_characters(_folder, size):
     expressions.parse_condition(("a < " + "a+" * 900 + "1").ljust(size), {"a": ""})
+
+
+@limit(
+    "An expression with its vectors written out, in characters", expressions, "MAX_EXPANDED_CHARACTERS", "written out"
+)
+def expanded_expression(_folder, size):
+    copies, rest = divmod(size, 100)
+    members = ["a" * 92] * (copies - 1) + ["a" * (92 + rest)]
+    vectors.Vectors({"g": members}).condition("g.age > 1")
 
 
 @limit("An expression, in levels", expressions, "MAX_NESTING", "nests more than")
@@ -227,6 +237,20 @@ def signal_length(folder, size):
 def onnx_bytes(folder, size):
     policy = f"policy: {{kind: onnx, model: {padded(folder, '', size, 'model').name}, rate: 10 Hz, {WIRING}}}"
     load_scenario(folder, policy).components["policy",].block_spec()
+
+
+@limit("Values in an ONNX policy's observation, with its history", terms, "MAX_OBSERVATION", "an observation of over")
+def observation_values(_folder, size):
+    copies, rest = divmod(size, 10_000)
+    observation = {(n,): terms.Term(values=[0], history=h) for n, h in enumerate([10_000] * copies + [1] * rest)}
+    terms.lay_out(observation, terms.Action(signal="wheel.command.torque"), vectors.Vectors(), ("action",))
+
+
+@limit("Elements of an array port", arrays, "MAX_ELEMENTS", "a size up to")
+def array_elements(folder, size):
+    written(folder, "def hold(inputs, time_s): ...", "hold.py")
+    wiring = f"reads: {{a: [rad, {size}]}}, writes: {{b: N*m}}"
+    load_scenario(folder, f"policy: {{kind: python, function: ./hold.py:hold, rate: 10 Hz, {wiring}}}")
 
 
 @limit("A posterior, a map or another stored analysis", documents, "MAX_BYTES", "is larger than 64 MB")

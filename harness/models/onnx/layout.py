@@ -69,6 +69,7 @@ class Layout:
     constants: list[float] = field(default_factory=list)
     actions: list[Commanded] = field(default_factory=list)
     gains: list[float] = field(default_factory=list)
+    starts_at_once: bool = False  # it commands its offsets until the first action, which `latency` does not delay
 
     def observe(self, values: list[Observed], history: int) -> None:
         """Append values to the observation, after their earlier ones, oldest first."""
@@ -109,4 +110,4 @@ class Layout:
 
 
 def _describe_range(low: float, high: float) -> str:
-    return f", within {low:g} and {high:g}" if math.isfinite(low) else ""
+    return f", within {low:g} and {high:g}" if math.isfinite(low) or math.isfinite(high) else ""

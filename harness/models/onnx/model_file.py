@@ -110,10 +110,14 @@ def _paired(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[str] | None:
     by_stem = {stem(output.name): output for output in outputs}
     paired = [by_stem.get(stem(one.name)) for one in inputs]
     chosen: list[Any] = paired if all(paired) else list(outputs)
-    is_paired = len(chosen) == len(inputs) and all(
-        len(a.shape) == len(b.shape) for a, b in zip(inputs, chosen, strict=True)
-    )
+    is_paired = len(chosen) == len(inputs) and all(map(_can_carry, inputs, chosen))
     return [output.name for output in chosen] if is_paired else None
+
+
+def _can_carry(state: Any, output: Any) -> bool:
+    sizes = zip(state.shape, output.shape, strict=False)
+    has_other_size = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    return state.type == output.type and len(state.shape) == len(output.shape) and not has_other_size
 
 
 def _open(model: Path) -> Any:

@@ -33,13 +33,14 @@ class Sizes(MailboxParameters):
     gain_count: float
     inputs_at: float  # in the network's memory, or -1 if ONNX Runtime evaluates it
     outputs_at: float
+    starts_at_once: float
 
 
 _FIRST_ACTION = len(names_of(Sizes))
 
 
 def parameters_of(layout: Layout, period_s: float, inputs_at: int, outputs_at: int) -> dict[str, float]:
-    sizes = (period_s, len(layout.actions), len(layout.gains), inputs_at, outputs_at)
+    sizes = (period_s, len(layout.actions), len(layout.gains), inputs_at, outputs_at, float(layout.starts_at_once))
     numbers = [number for one in layout.actions for number in (one.offset, one.scale, one.low, one.high)]
     numbers += [*layout.gains, *layout.constants]
     return dict(zip((*names_of(Sizes), *elements("number", len(numbers))), (*sizes, *numbers), strict=True))
@@ -116,8 +117,10 @@ def step_onnx(
     memory: Values,
 ) -> None:
     mailbox, count, commands = values_of(own), terms.count // OBSERVED_COLUMNS, floats_at(address_of(outputs))
-    if accept_reply(outputs, state, clock, mailbox, mailbox[Slot.LATENCY]):
+    latency_s = 0.0 if sizes.starts_at_once and not outputs.twinrig_answers else mailbox[Slot.LATENCY]
+    if accept_reply(outputs, state, clock, mailbox, latency_s):
         _act(commands, sizes, mailbox, count)
+        latency_s = mailbox[Slot.LATENCY]
     if not is_request_due(sizes, state, clock, mailbox):
         return
     is_first = not outputs.twinrig_answers
@@ -126,11 +129,12 @@ def step_onnx(
     _observe(floats_at(address_of(inputs)), sizes, clock, own, terms)
     if is_first:
         _repeat_first_observation(own, terms)
+        if sizes.starts_at_once:  # or else a position of 0 would be commanded until ONNX Runtime answers
+            _act(commands, sizes, mailbox, count)
     post_request(sizes, state, clock, mailbox)
     if sizes.inputs_at >= 0:
         _evaluate(sizes, mailbox, count, operations, memory)
-        # The first action is not delayed, since until then the command would be a position of 0.
-        if accept_reply(outputs, state, clock, mailbox, 0.0 if is_first else mailbox[Slot.LATENCY]):
+        if accept_reply(outputs, state, clock, mailbox, latency_s):
             _act(commands, sizes, mailbox, count)
 
 

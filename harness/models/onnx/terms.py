@@ -1,7 +1,7 @@
 """The keys `observation` and `action` of an ONNX policy, and the layout that they describe."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
@@ -18,6 +18,7 @@ from twinrig.util.errors import ConfigError, KeyPath
 
 LAST_ACTION = "last_action"
 MAX_OBSERVATION = 100_000
+TOO_LARGE = f"gives an observation of over {MAX_OBSERVATION} values. Shorten its `history`."
 _SOURCES = ("signal", "projected_gravity", "values", "phase")
 
 
@@ -69,6 +70,7 @@ class Term(Config):
     offsets: list[Annotated[float, Unit("rad")]] = Field(
         default=[0.0], min_length=1, description="With `phase`: the angle of each phase at the start."
     )
+    sine_first: bool = Field(default=False, description="With `phase`: the sines come before the cosines.")
     offset: Offset | None = Field(default=None, description="One value, a list, or the name of a plant's keyframe.")
     scale: Quantities | None = Field(default=None, description="The factor on the SI value: one, or a list.")
     clip: Ranges | None = Field(
@@ -87,6 +89,8 @@ class Term(Config):
             raise ConfigError(f"needs exactly one of {', '.join(_SOURCES)}.")
         if "offsets" in self.model_fields_set and not self.phase:
             raise ConfigError("can be used only with `phase`. Did you mean offset?", "offsets")
+        if self.sine_first and not self.phase:
+            raise ConfigError("can be used only with `phase`. Delete it.", "sine_first")
         if self.offset is not None and self.phase:
             raise ConfigError("cannot be used with `phase`. Did you mean offsets?", "offset")
         return self
@@ -107,17 +111,24 @@ class Action(Config):
     kd: Quantities | None = Field(default=None, description="The damping that is sent with each command.")
 
 
-def lay_out(terms: Sequence[Term], action: Action, vectors: Vectors) -> tuple[Layout, list[int]]:
+def lay_out(
+    terms: Mapping[KeyPath, Term], action: Action, vectors: Vectors, action_key: KeyPath
+) -> tuple[Layout, list[int]]:
     """Return the layout, and the number of values in each term. Raises ConfigError."""
-    layout, sizes = Layout(), []
-    _add_action(layout, action, vectors)
-    for number, term in enumerate(terms):
-        values = _scaled(layout, term, _sources(layout, term, vectors, ("observation", number)), vectors, number)
+    layout, sizes = Layout(starts_at_once=True), []
+    _add_action(layout, action, vectors, action_key)
+    for key, term in terms.items():
+        values = _scaled(layout, term, _sources(layout, term, vectors, key), vectors, key)
         sizes.append(len(values) * term.history)
         if sum(sizes) > MAX_OBSERVATION:
-            raise ConfigError(f"has over {MAX_OBSERVATION} values. Shorten its `history`.", "observation")
+            raise ConfigError(TOO_LARGE, *key[:-1])
         layout.observe(values, term.history)
     return layout, sizes
+
+
+def size_of(term: Term, action_count: int, vectors: Vectors, key: KeyPath) -> int:
+    """Return the number of values in one step of a term. Raises ConfigError."""
+    return len(_sources(Layout(actions=[Commanded()] * action_count), term, vectors, key))
 
 
 def _scalars(name: str, vectors: Vectors, key: KeyPath) -> list[str]:
@@ -138,9 +149,10 @@ def _sources(layout: Layout, term: Term, vectors: Vectors, key: KeyPath) -> list
     if term.signal == LAST_ACTION:
         return [Observed(f"last_action[{n}]", Source.LAST_ACTION, n) for n in range(len(layout.actions))]
     if term.phase:
+        shifts = [("cosine", 0.0), ("sine", -math.pi / 2)]
         return [
-            Observed(f"{name} of the phase {number}", Source.PHASE, 0, term.phase, angle + shift)
-            for name, shift in (("cosine", 0.0), ("sine", -math.pi / 2))
+            Observed(f"{name} of the phase {number}, at {term.phase:g} Hz", Source.PHASE, 0, term.phase, angle + shift)
+            for name, shift in (reversed(shifts) if term.sine_first else shifts)
             for number, angle in enumerate(term.offsets)
         ]
     if quaternion := term.projected_gravity:
@@ -148,7 +160,10 @@ def _sources(layout: Layout, term: Term, vectors: Vectors, key: KeyPath) -> list
         if len(signals := _scalars(quaternion, vectors, key)) != 4:
             raise ConfigError(f"is {quaternion}, but it must be a quaternion: a vector of w, x, y and z.", *key)
         first, *_ = [_read(layout, signal, key).index for signal in signals]
-        return [Observed(f"projected gravity {axis}", Source.GRAVITY, first, n) for n, axis in enumerate("xyz")]
+        return [
+            Observed(f"projected gravity {axis} of {quaternion}", Source.GRAVITY, first, n)
+            for n, axis in enumerate("xyz")
+        ]
     values = []
     for value in term.values or [str(term.signal)]:
         if isinstance(value, Quantity):
@@ -159,8 +174,8 @@ def _sources(layout: Layout, term: Term, vectors: Vectors, key: KeyPath) -> list
     return values
 
 
-def _scaled(layout: Layout, term: Term, values: list[Observed], vectors: Vectors, number: int) -> list[Observed]:
-    key, count = ("observation", number), len(values)
+def _scaled(layout: Layout, term: Term, values: list[Observed], vectors: Vectors, key: KeyPath) -> list[Observed]:
+    count = len(values)
     offsets = _offsets(term.offset, [value.label for value in values], vectors, (*key, "offset"))
     scales, clips = _each(term.scale, count, (*key, "scale")), _each(term.clip, count, (*key, "clip"))
     scaled = []
@@ -179,36 +194,38 @@ def _scaled(layout: Layout, term: Term, values: list[Observed], vectors: Vectors
     return scaled
 
 
-def _add_action(layout: Layout, action: Action, vectors: Vectors) -> None:
-    key = ("action", "signal")
+def _add_action(layout: Layout, action: Action, vectors: Vectors, at: KeyPath) -> None:
+    key = (*at, "signal") if at == ("action",) else at
     signals = [signal for name in action.signal for signal in _scalars(name, vectors, key)]
-    offsets = _offsets(action.offset, signals, vectors, ("action", "offset"))
-    scales, clips = (_each(getattr(action, name), len(signals), ("action", name)) for name in ("scale", "clip"))
+    for signal in (one for number, one in enumerate(signals) if one in signals[:number]):
+        raise ConfigError(f"has {signal} twice. List each command once.", *key)
+    offsets = _offsets(action.offset, signals, vectors, (*at, "offset"))
+    scales, clips = (_each(getattr(action, name), len(signals), (*at, name)) for name in ("scale", "clip"))
     for number, (signal, offset, scale, clip) in enumerate(zip(signals, offsets, scales, clips, strict=True)):
         axis, _, field = signal.partition(".command.")
         if field not in SETPOINT:
             raise ConfigError(f"is {signal}, but it must be a command, such as legs.command.position.", *key)
         unit = vectors.command_unit(axis, field)
-        shift, factor = _in_unit(offset, 0.0, unit, "offset"), _in_unit(scale, 1.0, unit, "scale")
-        bounds = [_in_unit(bound, 0.0, unit, "clip") for bound in clip] if clip else [-math.inf, math.inf]
+        shift, factor = _in_unit(offset, 0.0, unit, *at, "offset"), _in_unit(scale, 1.0, unit, *at, "scale")
+        bounds = [_in_unit(bound, 0.0, unit, *at, "clip") for bound in clip] if clip else [-math.inf, math.inf]
         if clip and clip[0].dimension == NO_DIMENSION:
             bounds = sorted(shift + factor * bound for bound in bounds)
         layout.actions.append(Commanded(shift, factor, *bounds))
         layout.writes[f"action[{number}]"] = Port(unit, signal, key)
     axes = list(dict.fromkeys(signal.partition(".")[0] for signal in signals))
     for name in (name for name in ("kp", "kd") if getattr(action, name)):
-        gains = _each(getattr(action, name), len(axes), ("action", name))
+        gains = _each(getattr(action, name), len(axes), (*at, name))
         for number, (axis, gain) in enumerate(zip(axes, gains, strict=True)):
             unit = vectors.command_unit(axis, name)
-            layout.gains.append(_in_unit(gain, 0.0, unit, name))
-            layout.writes[f"{name}[{number}]"] = Port(unit, f"{axis}.command.{name}", ("action", name))
+            layout.gains.append(_in_unit(gain, 0.0, unit, *at, name))
+            layout.writes[f"{name}[{number}]"] = Port(unit, f"{axis}.command.{name}", (*at, name))
 
 
-def _in_unit(quantity: Quantity | None, default: float, unit: str, key: str) -> float:
+def _in_unit(quantity: Quantity | None, default: float, unit: str, *key: str | int) -> float:
     """Return a value of the action. A bare number is in SI, as a trainer's configuration has it."""
     if quantity is None:
         return default
-    return quantity.value if quantity.dimension == NO_DIMENSION else quantity.to(unit, "action", key)
+    return quantity.value if quantity.dimension == NO_DIMENSION else quantity.to(unit, *key)
 
 
 def _each(given: Sequence[Any] | None, count: int, key: KeyPath) -> list[Any]:

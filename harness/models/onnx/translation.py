@@ -55,7 +55,12 @@ def translate(path: Path, input_name: str, input_shape: Sequence[int]) -> Networ
         import onnx
     except ImportError:
         raise NotFeedForward("the package onnx is not installed") from None
-    model, builder = onnx.load(path), _Builder()
+    try:
+        model, builder = onnx.load(path, format="protobuf"), _Builder()
+    except Exception as error:  # such as a file in ONNX Runtime's own format; the errors have no narrower base class
+        raise NotFeedForward("the package onnx cannot read it") from error
+    if model.graph.sparse_initializer:
+        raise NotFeedForward("it has sparse weights")
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     tensors: dict[str, _Tensor] = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer}
     tensors[input_name] = inputs = builder.allocate(input_shape)

@@ -29,6 +29,7 @@ nav:
       - faults.md
       - blocks.md
       - foreign.md
+      - onnx.md
       - running.md
       - results.md
       - validity.md

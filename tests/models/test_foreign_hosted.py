@@ -39,6 +39,13 @@ def policy(inputs, time_s):
         time.sleep(0.03)
     return 0.004 * (20 - inputs.speed)
 """
+# Multiplies each of four speeds by -0.2, and adds them up.
+HOLD_MODEL = (
+    "08083a6d0a110a01780a017712017922064d61744d756c1201672a2b0808080110014201774a20cdcc4cbe00000000cdcc4cbe00000000"
+    "cdcc4cbe00000000cdcc4cbe000000005a130a0178120e0a0c080112080a0208010a02080862130a0179120e0a0c080112080a0208010a"
+    "02080142040a001011"
+)
+RELEASED_FINGERPRINT = "228bf6e252819691065590b71946d7785bed1892516f0bcb623dc135e951a8b1"
 
 
 def python(lab, text, name="policy", **keys):
@@ -173,16 +180,45 @@ def test_an_onnx_model_holds_a_speed_and_is_hashed(lab):
     assert len({read_json(run.path / IDENTITIES_FILE)["policy_hash"] for run in runs}) == 2
 
 
+@pytest.mark.parametrize("runtime", ["auto", "onnxruntime"])
 @pytest.mark.parametrize("shape", [[6], [1, 6], ["batch", 6], [3, 2], ["batch", "steps", 2]])
-def test_history_is_oldest_first_in_the_order_of_reads(lab, shape):
-    keys = {"reads": {"speed": "rad/s", "angle": "rad"}, "writes": dict.fromkeys("abcdef", ""), "history": 3}
-    start = design_of(lab, linear(lab, np.eye(6), shape, **keys)).hosted
-    step = start().step
-    assert step([1, 2], 0.0) == [1, 2, 1, 2, 1, 2]
-    assert step([3, 4], 0.0) == [1, 2, 1, 2, 3, 4]
-    step([5, 6], 0.0)
-    assert step([7, 8], 0.0) == [3, 4, 5, 6, 7, 8]
-    assert start().step([9, 0], 0.0) == [9, 0] * 3
+def test_history_is_oldest_first_in_the_order_of_reads(lab, shape, runtime):
+    keys = {"reads": {"first": "", "second": ""}, "writes": {**dict.fromkeys("abcdef", ""), "torque": "N*m"}}
+    keys["connect"] = {"first": "inputs.odd", "second": "inputs.even", "torque": "wheel.command.torque"}
+    policy = linear(lab, np.eye(6, 7), shape, history=3, runtime=runtime, **keys)
+    # The policy's steps, 10 ms apart, read 1 and 2, then 3 and 4, and so on. It restarts just before the fifth.
+    inputs = {name: {"points": [["0 s", n], ["0.1 s", n + 20]]} for name, n in (("odd", 1), ("even", 2))}
+    restart = {"kind": "policy_restart", "start": "36 ms", "downtime": "4 ms"}
+    run = simulate(lab, policy, inputs=inputs, faults=[restart], duration="0.1 s")
+    outputs = np.column_stack([run[f"policy.{name}"] for name in "abcdef"])[1::5].round(4).tolist()
+    assert outputs[0] == [1, 2, 1, 2, 1, 2]
+    assert outputs[1] == [1, 2, 1, 2, 3, 4]
+    assert outputs[3] == [3, 4, 5, 6, 7, 8]
+    assert outputs[4] == [1, 2] * 3  # the inputs restart with the policy's clock
+
+
+def released_policy(lab, **keys):
+    """Return the example of the first released manual, with a model whose bytes do not depend on the package onnx."""
+    pytest.importorskip("onnxruntime")
+    (lab.folder / "hold.onnx").write_bytes(bytes.fromhex(HOLD_MODEL))
+    scaling = {"speed": {"offset": "200 rpm", "scale": "10 rad/s"}, "torque": {"scale": "0.1 N*m"}}
+    connect = {"speed": "wheel.seen.velocity", "angle": "wheel.seen.position", "torque": "wheel.command.torque"}
+    keys |= {"history": 4, "reads": {"speed": "rad/s", "angle": "rad"}, "scaling": scaling, "connect": connect}
+    return {"kind": "onnx", "model": "./hold.onnx", **WIRING, **keys}
+
+
+def test_a_policy_of_the_released_manual_runs_and_keeps_its_fingerprint(lab):
+    run = simulate(lab, released_policy(lab))
+    assert run["wheel.velocity"][-1] == pytest.approx((0.008 * 200 * np.pi / 30 - 0.01) / 0.0082, abs=0.01)
+    assert read_json(run.path / IDENTITIES_FILE)["policy_fingerprint"] == RELEASED_FINGERPRINT
+
+
+def test_both_runtimes_give_the_same_run_at_the_same_latency(lab):
+    policies = [released_policy(lab, latency="4 ms", runtime=runtime) for runtime in ("auto", "onnxruntime")]
+    assert [design_of(lab, policy).runtime for policy in policies] == ["tick", "onnxruntime"]
+    in_tick, outside = (simulate(lab, policy)["wheel.command.torque"] for policy in policies)
+    assert np.flatnonzero(in_tick)[0] == 2
+    assert in_tick == pytest.approx(outside, abs=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,7 @@ class _Builder:
 
     def rearrange(self, node: Any, opsets: Mapping[str, int], given: Sequence[_Tensor | None]) -> list[_Tensor]:
         """Run a node now, on constants or on the offsets of its data, with ONNX's reference implementation."""
+        from onnx import helper
         from onnx.reference import ReferenceEvaluator
 
         data_count = len(given) if node.op_type == "Concat" else 1
@@ -135,7 +136,10 @@ class _Builder:
             if one is not None
         }
         try:
-            results = ReferenceEvaluator(node, opsets=dict(opsets)).run(None, feeds)
+            # Given a bare node, the evaluator would apply the newest opset, and not the model's.
+            inputs, outputs = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, node.output))
+            graph = helper.make_graph([node], node.op_type, inputs, outputs)
+            results = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)
         except Exception as error:  # the reference implementation has no narrower base class
             raise NotFeedForward(f"its {node.op_type} cannot be evaluated beforehand") from error
         return [_Variable(np.asarray(one)) if is_variable and node.op_type != "Shape" else one for one in results]

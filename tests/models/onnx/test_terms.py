@@ -63,7 +63,8 @@ def test_every_term_reaches_the_network(lab, history):
     network = save_network(lab, SIZE * history)
     run = run_leg(lab, POLICY | {"history": history})
     assert run.verdict == "pass", run.reasons
-    assert list(rows := answer_rows(run)[:10]) == list(range(0, 100, 10))
+    rows = answer_rows(run)[:10]
+    assert list(rows) == list(range(0, 100, 10))
     actions = actions_of(run, rows)
     observations = observations_of(run, rows, actions, rows * 0.002)
     assert actions == pytest.approx(network(stacked(observations, history)), abs=1e-5)
@@ -115,7 +116,8 @@ def test_the_steps_and_the_phase_follow_the_policys_clock(lab, fault, rows, time
 def test_latency_delays_every_action_but_the_first(lab, runtime, first):
     network = save_network(lab, SIZE)
     run = run_leg(lab, POLICY | {"runtime": runtime, "latency": "6 ms"})
-    assert list(rows := answer_rows(run)[:10]) == [first, *range(13, 100, 10)]
+    rows = answer_rows(run)[:10]
+    assert list(rows) == [first, *range(13, 100, 10)]
     asked, actions = np.arange(0, 100, 10), actions_of(run, rows)
     assert actions == pytest.approx(network(observations_of(run, asked, actions, asked * 0.002)), abs=1e-5)
 

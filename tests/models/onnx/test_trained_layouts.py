@@ -102,7 +102,8 @@ def test_a_deploy_file_is_applied_as_on_the_robot(lab, options):
     policy = deployed(lab, "observations:\n", f"observations:\n{options}")
     network, run = save_network(lab, 40), run_leg(lab, policy)
     assert run.verdict == "pass", run.reasons
-    assert list(rows := answer_rows(run)[:10]) == list(range(0, 100, 10))
+    rows = answer_rows(run)[:10]
+    assert list(rows) == list(range(0, 100, 10))
     gyro, angle = columns(run, "plant.seen.gyro[{}]", range(3))[rows], 2 * np.pi * rows * 0.002 / 0.6
     assert np.abs(gyro).max() > 0.4
     terms = [

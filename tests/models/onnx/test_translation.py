@@ -141,7 +141,7 @@ GRAPHS = {
 OF_OPSET = {
     "Clip": (9, [op("Clip x", min=-0.5, max=0.7)]),
     "Slice": (9, [op("Slice x", starts=[1], ends=[4], axes=[1])]),
-    "Squeeze": (11, [op("Squeeze x > s", axes=[0]), op("Unsqueeze s", axes=[1])]),
+    "Squeeze": (11, [op("Unsqueeze x > r", axes=[0, 3]), op("Squeeze r > s", axes=[0]), op("Gather s picks", axis=1)]),
     "Split": (11, [op("Split x > a y", split=[2, 4], axis=1)]),
     "uneven Split": (18, [op("Slice x 0 -1 1 > s"), op("Split s > a y", num_outputs=2, axis=1)]),
     "Constant": (18, [op("Constant > c", value_float=0.1), op("Constant > d", value_floats=[2.0]), "Clip x c d"]),

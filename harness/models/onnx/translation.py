@@ -55,7 +55,12 @@ def translate(path: Path, input_name: str, input_shape: Sequence[int]) -> Networ
         import onnx
     except ImportError:
         raise NotFeedForward("the package onnx is not installed") from None
-    model, builder = onnx.load(path), _Builder()
+    try:
+        model, builder = onnx.load(path, format="protobuf"), _Builder()
+    except Exception as error:  # such as a file in ONNX Runtime's own format; the errors have no narrower base class
+        raise NotFeedForward("the package onnx cannot read it") from error
+    if model.graph.sparse_initializer:
+        raise NotFeedForward("it has sparse weights")
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     tensors: dict[str, _Tensor] = {one.name: onnx.numpy_helper.to_array(one) for one in model.graph.initializer}
     tensors[input_name] = inputs = builder.allocate(input_shape)
@@ -116,6 +121,7 @@ class _Builder:
 
     def rearrange(self, node: Any, opsets: Mapping[str, int], given: Sequence[_Tensor | None]) -> list[_Tensor]:
         """Run a node now, on constants or on the offsets of its data, with ONNX's reference implementation."""
+        from onnx import helper
         from onnx.reference import ReferenceEvaluator
 
         data_count = len(given) if node.op_type == "Concat" else 1
@@ -130,7 +136,10 @@ class _Builder:
             if one is not None
         }
         try:
-            results = ReferenceEvaluator(node, opsets=dict(opsets)).run(None, feeds)
+            # Given a bare node, the evaluator would apply the newest opset, and not the model's.
+            inputs, outputs = (list(map(helper.make_empty_tensor_value_info, names)) for names in (feeds, node.output))
+            graph = helper.make_graph([node], node.op_type, inputs, outputs)
+            results = ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)
         except Exception as error:  # the reference implementation has no narrower base class
             raise NotFeedForward(f"its {node.op_type} cannot be evaluated beforehand") from error
         return [_Variable(np.asarray(one)) if is_variable and node.op_type != "Shape" else one for one in results]

@@ -141,7 +141,7 @@ class Startup:
     def start_scenario(self, authority: AuthorityService | None) -> None:
         """Return in the scenario's first tick, unless the run is stopped before it."""
         executor, instance = self._executor, self._executor.instance
-        if any(part.spec.hosted for part in self._graph.binding.components):
+        if any(part.has_own_rate for part in self._graph.binding.components):
             self._hold_positions()
         if authority:
             authority.start(instance, self._serial_numbers)
@@ -161,7 +161,7 @@ class Startup:
         return is_of_robot or (isinstance(axis, BusDriver) and axis.shares_watchdog)
 
     def _hold_positions(self) -> None:
-        """Command each position-controlled axis to stay where it is, until the Python policy first returns."""
+        """Command each position-controlled axis to stay where it is, until the policy first answers."""
         instance = self._executor.instance
         for name in (name for name in self._armed if self._parts.modes[name] >= Mode.POSITION):
             for signal in {f"{name}.command.position", f"{name}.proposed.position"} & instance.compiled.rows.keys():

@@ -112,6 +112,7 @@ def _read_run(path: Path, reading: ReadOptions, model: Model) -> Recording:
     if signals.rows < MIN_ROWS:
         raise ConfigError(f"is {run.verdict} with {signals.rows} rows, too few to fit a model to. Leave it out.")
     rig, mode = load_stored_rig(run.path / "rig.yaml"), Mode[str(plan.axes[axis].mode).upper()]
+    rig.check_stands_alone(axis)
     facts = (run.path.name, str(recording_sha256(run.path)), run.result["sources"][axis], plan.started)
     inputs, measured = columns_of_run(signals, rig, axis, mode)
     recording = on_grid(facts, signals["time"], inputs, measured, reading.signals, plan.period_s, [])
@@ -247,7 +248,8 @@ def _columns_by_signal_name(log: Log, reading: ReadOptions) -> tuple[RawInputs, 
     for limit in ("torque_limit", "velocity_limit"):
         if not np.nan_to_num(sent.get(limit, 0)).any():  # it was set before the log began
             inputs.pop(limit, None)
-    if reading.rig and (drive := load_rig(reading.rig).axes.get(axis)):
+    if reading.rig and (drive := (rig := load_rig(reading.rig)).axes.get(axis)):
+        rig.check_stands_alone(axis)
         inputs = {"velocity_limit": drive.limits.velocity, "tapers": drive.tapers_torque, **inputs}
     return inputs, measured
 

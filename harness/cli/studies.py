@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from twinrig.cli.output import Json, present, status_line
+from twinrig.cli.output import Json, present
+from twinrig.cli.progress import progress_line
 from twinrig.record.verdict import Verdict
 from twinrig.util.errors import FileError
 
@@ -83,7 +84,7 @@ def map_study(
         return _replay(loaded, folder, replay, runs, as_json)
     if release := manifest and load_manifest(manifest):
         check_manifest_applies(release, loaded, runs)
-    with status_line() as update:
+    with progress_line() as update:
         mapped = make_map(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
     withdrawal = release and withdraw_if_outside(release, mapped, runs)
     page, text = write_page(mapped, folder / "map.html"), describe_map(mapped)
@@ -138,7 +139,7 @@ def tune(
 
     loaded = _load_study(study, changes, seed)
     folder = _output_folder(loaded, out, "tuning")
-    with status_line() as update:
+    with progress_line() as update:
         tuning = tune_policy(loaded, folder, workers=workers, scheduler=scheduler, progress=update)
     page, scenario = write_page(tuning, folder / "tuning.html"), folder / tuning.scenario_file
     kept = [change for change in changes or () if not change.startswith(("tune", "policy", "set.policy"))]
@@ -164,7 +165,7 @@ def transfer(
     loaded = _load_study(study, changes)
     folder = _output_folder(loaded, out)
     try:
-        with status_line() as update:
+        with progress_line() as update:
             result = make_transfer(loaded, folder, runs, update)
     except NoComparableRuns as error:
         message = f"INVALID {loaded.keys.name}: {error}, so nothing was written"
@@ -189,7 +190,7 @@ def experiment(
     from twinrig.report.rendering import write_page
     from twinrig.studies.experiments.catalogue import describe_experiment, run_experiment
 
-    with status_line() as update:
+    with progress_line() as update:
         result = run_experiment(name, seed, workers, update)
     folder = out or Path("runs") / f"{name}.experiment"
     path, page = result.write(folder / "experiment.json"), write_page(result, folder / "experiment.html")

@@ -1,5 +1,6 @@
 """The `sweep` command."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,9 +8,11 @@ import typer
 
 from twinrig.cli import run
 from twinrig.cli.output import Json, compile_progress, present, print_message
+from twinrig.cli.progress import occasional_lines
 from twinrig.record.verdict import USAGE_EXIT_CODE
 from twinrig.runner.options import Options, parse_labels
 from twinrig.util.errors import FileError
+from twinrig.util.time_left import describe_time_left
 
 if TYPE_CHECKING:
     from twinrig.analysis.run import Run
@@ -69,7 +72,16 @@ def sweep(
     print_message(
         f"Sweeping {prepared.key} from {scale.text(prepared.steps[0])} towards {scale.text(prepared.steps[-1])}."
     )
-    search.carry_out(lambda graph: _run_level(graph, prepared.options))
+    show_progress, started_s = occasional_lines(), time.monotonic()
+
+    def run_level(graph: "RunGraph") -> "Run":
+        if done := len(search.runs):
+            remaining = search.runs_left
+            time_left = describe_time_left(time.monotonic() - started_s, done, remaining)
+            show_progress(f"{done} of about {done + remaining} runs, {time_left}")
+        return _run_level(graph, prepared.options)
+
+    search.carry_out(run_level)
     run.advise_on_priority(search.runs)
     return _report(search, out.absolute(), as_json)
 

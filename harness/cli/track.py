@@ -185,6 +185,8 @@ def suggest(
     if axis not in loaded_rig.axes:
         problem = f"has no axis {axis}" if axis else "has several axes"
         raise FileError(f"{rig}: {problem}. Give --axis. {document.suggest(axis, loaded_rig.axes)}")
+    with loaded_rig.document.locating():
+        loaded_rig.check_stands_alone(axis)
     low, high = loaded_rig.axes[axis].limits.position
     if not low < start_rad < high:
         raise FileError(f"--start {start}: is outside the position limits of {axis}. Give its actual start position.")

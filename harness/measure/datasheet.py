@@ -59,6 +59,8 @@ def _choose_actuator(rig: Rig, given: str | None) -> Actuator:
             "is a load motor, or is not driven by twinrig" if given in rig.axes else f"is not an axis of {rig.name}"
         )
         raise FileError(f"--axis {given}: {problem}. {suggest(given, candidates)}")
+    with rig.document.locating():
+        rig.check_stands_alone(given or candidates[0])
     return Actuator(rig, given or candidates[0])
 
 

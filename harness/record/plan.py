@@ -298,6 +298,9 @@ class PlannedEffect(Stored):
     expect: str
 
 
+ESTIMATED_PLANT_FAILURE = "plant_failure"  # in `estimated`: not 0 once the simulation of a shadow's plant has failed
+
+
 class PlannedShadow(Stored):
     candidate_fingerprint: str
     incumbent_fingerprint: str

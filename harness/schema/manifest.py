@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
@@ -229,6 +230,14 @@ class Grant(Config):
     reduced_speed_mps: Positive | None = Field(
         default=None, description="The speed limit after an event of `reduce_on`, in m/s."
     )
+
+    def commands_by_axis(self, groups: Mapping[str, Sequence[str]]) -> dict[str, tuple[Quantity, Quantity]]:
+        """Return `commands` with each group written out. An axis's own entry replaces its group's."""
+        written = {}
+        for name in sorted(self.commands, key=lambda name: name.partition(".")[0] not in groups):
+            owner, _, field = name.partition(".")
+            written |= {f"{axis}.{field}": self.commands[name] for axis in groups.get(owner, [owner])}
+        return written
 
     @property
     def expires(self) -> datetime | None:

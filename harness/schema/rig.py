@@ -188,6 +188,14 @@ class Rig:
         """The axes that drive the plant's joints."""
         return list(self.plant.model.joints) if self.plant else []
 
+    def check_stands_alone(self, name: str) -> None:
+        """Raise ConfigError for a joint of the plant, whose load an analysis of one axis would take for its own."""
+        if name in self.joints:
+            raise ConfigError(
+                f"has {name} as a joint of a plant, so its links and gravity would be taken for the actuator's own "
+                "inertia and friction. Test the actuator alone, on a rig without `plant`."
+            )
+
     def is_in_plant(self, name: str) -> bool:
         """Whether the plant moves the axis's shaft, which is then simulated, emulated or served."""
         if not self.plant or name not in self.plant.model.joints or name in self.plant.real:

@@ -55,6 +55,7 @@ class PosteriorSamples:
     rows: Floats
     sha256: str
     stored_count: int  # the samples in the posterior's file, before smoothing
+    axis: str | None = None  # whose twin it sets, unless its keys were assigned one by one
 
 
 @dataclass(frozen=True)
@@ -95,21 +96,27 @@ class Envelope:
     cholesky: Floats  # the Cholesky factor of the correlation matrix
     mode_weights: tuple[float, ...] = (1.0,)
     exclusions: Sequence[Condition] = ()
-    posterior: PosteriorSamples | None = None
+    posteriors: tuple[PosteriorSamples, ...] = ()  # independent of each other
     out_of_range_conditions: Sequence[Condition] = ()
 
     @property
     def keys(self) -> list[str]:
         return [variable.key for variable in self.variables]
 
+    @cached_property
+    def _drawn_posteriors(self) -> list[PosteriorSamples]:
+        """The posteriors that provide the values of some variable."""
+        undistributed = {variable.key for variable in self.variables if not variable.distributions}
+        return [posterior for posterior in self.posteriors if undistributed.intersection(posterior.keys)]
+
     @property
     def dimensions(self) -> int:
-        """The number of deviates: one for each variable with a distribution, the mode, and the posterior's row."""
-        return len(self.cholesky) + (len(self.mode_weights) > 1) + any(not v.distributions for v in self.variables)
+        """The number of deviates: one for each variable with a distribution, the mode, and each posterior's row."""
+        return len(self.cholesky) + (len(self.mode_weights) > 1) + len(self._drawn_posteriors)
 
     def with_posterior(self) -> "Envelope":
-        """Return the envelope in which the posterior replaces the distribution of every variable that it has."""
-        calibrated = self.posterior.keys if self.posterior else ()
+        """Return the envelope in which the posteriors replace the distribution of every variable that they have."""
+        calibrated = {key for posterior in self.posteriors for key in posterior.keys}
         distributed = [variable for variable in self.variables if variable.distributions]
         kept = [n for n, variable in enumerate(distributed) if variable.key not in calibrated]
         cholesky = np.linalg.cholesky((self.cholesky @ self.cholesky.T)[np.ix_(kept, kept)]).astype(np.float64)
@@ -134,15 +141,16 @@ class Envelope:
         distributed = len(self.cholesky)
         correlated = iter(np.clip(deviates[:, :distributed] @ self.cholesky.T, -_MAX_SIGMAS, _MAX_SIGMAS).T)
         modes = choose(self.mode_weights, ndtr(deviates[:, min(distributed, self.dimensions - 1)]))
-        columns = []
+        columns, calibrated = [], dict[str, Floats]()
+        for place, posterior in enumerate(self._drawn_posteriors, -len(self._drawn_posteriors)):
+            rows = posterior.rows[choose(np.ones(len(posterior.rows)), ndtr(deviates[:, place]))]
+            calibrated |= zip(posterior.keys, rows.T, strict=True)
         for variable in self.variables:
             if variable.distributions:
                 column = next(correlated)
                 columns.append(np.choose(modes, [one.from_normal(column) for one in variable.distributions]))
             else:
-                assert self.posterior
-                rows = choose(np.ones(len(self.posterior.rows)), ndtr(deviates[:, -1]))
-                columns.append(self.posterior.rows[rows, self.posterior.keys.index(variable.key)])
+                columns.append(calibrated[variable.key])
         return self.apply_rules(np.stack(columns, axis=1))
 
     def apply_rules(self, values: Floats) -> ParameterSamples:
@@ -194,7 +202,7 @@ class Envelope:
         """Return the lowest and the highest value that is simulated for deviates of up to `sigmas`."""
         ends = [value for one in variable.distributions for value in one.from_normal([-sigmas, sigmas])]
         ends += [value for one in variable.distributions if one.weights for value in one.numbers]
-        if self.posterior and variable.key in self.posterior.keys:
-            column = self.posterior.rows[:, self.posterior.keys.index(variable.key)]
+        for posterior in (one for one in self.posteriors if variable.key in one.keys):
+            column = posterior.rows[:, posterior.keys.index(variable.key)]
             ends += [column.min(), column.max()]
         return float(max(min(ends), variable.limits[0])), float(min(max(ends), variable.limits[1]))

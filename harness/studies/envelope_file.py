@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -13,21 +14,26 @@ from twinrig.schema.distribution import Distribution, DistributionConfig
 from twinrig.schema.posterior import Posterior
 from twinrig.sdk.component import units_of
 from twinrig.studies.envelope import Condition, Envelope, Floats, PosteriorSamples, Variable
+from twinrig.studies.posteriors import AppliedPosterior
 from twinrig.studies.schema import EnvelopeConfig, VariableConfig
 from twinrig.util.errors import ConfigError, KeyPath
 
 _SMOOTHED_ROWS = 2**17
 
 
-def build_envelope(
-    document: Document, config: EnvelopeConfig, posterior: Posterior | None, targets: dict[str, str]
-) -> Envelope:
-    """Build and check the envelope. `targets` maps each parameter of the posterior to the key that it sets."""
+def build_envelope(document: Document, config: EnvelopeConfig, posteriors: Sequence[AppliedPosterior]) -> Envelope:
+    """Build and check the envelope. Raises FileError."""
     _check_modes(document, config)
     variables = [_build_variable(document, config, key, given) for key, given in config.variables.items()]
     cholesky = _factor_correlations(document, config)
-    samples = _resample_posterior(posterior, targets) if posterior else None
-    variables += _posterior_variables(document, config, posterior, targets) if posterior else []
+    samples, smoothed = [], dict[tuple[str, ...], Floats]()
+    for one in posteriors:
+        posterior, names = one.posterior, list(one.targets)
+        if (shared := (posterior.sha256, *names)) not in smoothed:  # the members of a group share the rows
+            smoothed[shared] = _resample_posterior(posterior, names)
+        keys, stored_count = tuple(one.targets.values()), len(posterior.draws(names))
+        samples.append(PosteriorSamples(keys, smoothed[shared], posterior.sha256, stored_count, one.axis))
+        variables += _posterior_variables(document, config, posterior, one.targets)
     if not variables:
         raise document.error(("envelope",), "has no variables, so there is nothing to map. Add some, or a `posterior`.")
     exclusions = []
@@ -35,7 +41,7 @@ def build_envelope(
         with document.locating("envelope", "exclusions", index):
             exclusions.append(_parse_exclusion(text, variables))
     weights = tuple(mode.probability for mode in config.modes) or (1.0,)
-    envelope = Envelope(tuple(variables), cholesky, weights, exclusions, samples)
+    envelope = Envelope(tuple(variables), cholesky, weights, exclusions, tuple(samples))
     if (share := np.mean(envelope.reference.is_usable)) < 0.01:
         problem = f"has exclusions and ranges that leave {share:.2%} of its samples."
         raise document.error(("envelope",), f"{problem} Narrow its variables instead.")
@@ -129,11 +135,11 @@ def _posterior_variables(
     return variables
 
 
-def _resample_posterior(posterior: Posterior, targets: dict[str, str]) -> PosteriorSamples:
+def _resample_posterior(posterior: Posterior, names: list[str]) -> Floats:
     """Smooth the posterior's samples, reflect them into the priors' support, and sort them."""
-    stored, priors = posterior.draws(list(targets)), posterior.document.model.priors
+    stored, priors = posterior.draws(names), posterior.document.model.priors
     rows = _smooth(stored)
-    for name, column, original in zip(targets, rows.T, stored.T, strict=True):
+    for name, column, original in zip(names, rows.T, stored.T, strict=True):
         if (prior := priors.get(name)) and prior.kind in ("uniform", "loguniform"):
             low, high = min(prior.numbers[0], original.min()), max(prior.numbers[1], original.max())
         else:  # a parameter that was never negative stays non-negative
@@ -143,7 +149,7 @@ def _resample_posterior(posterior: Posterior, targets: dict[str, str]) -> Poster
     standard = (rows - rows.mean(axis=0)) / (rows.std(axis=0) + 1e-300)
     principal = np.linalg.eigh(standard.T @ standard)[1][:, -1]
     order = np.argsort(standard @ principal * np.sign(principal[np.argmax(np.abs(principal))]), kind="stable")
-    return PosteriorSamples(tuple(targets.values()), rows[order], posterior.sha256, len(stored))
+    return rows[order]
 
 
 def _smooth(samples: Floats) -> Floats:

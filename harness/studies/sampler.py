@@ -15,6 +15,7 @@ from twinrig.studies.batch.job import SimulationJob
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.envelope import Floats, ParameterSamples
 from twinrig.studies.study import Study
+from twinrig.util.time_left import describe_time_left
 
 Progress = Callable[[str], None]
 _DEFAULT_REPEATS = 4  # episodes for each sample, if the scenario is random
@@ -32,6 +33,7 @@ class Sampler:
     def __init__(self, study: Study, pool: WorkerPool, writer: EpisodeWriter | None = None) -> None:
         self.study, self.envelope, self.pool = study, study.envelope, pool
         self.status = "starting"  # for the status line
+        self.expected_count = 0  # about how many episodes the whole study takes
         self._writer = writer
 
     def rng(self, stream: str) -> np.random.Generator:
@@ -79,9 +81,23 @@ class Sampler:
     def repeats(self) -> int:
         return self.study.keys.effort.repeats or (_DEFAULT_REPEATS if self.is_random else 1)
 
+    def describe_progress(self) -> str:
+        pool = self.pool
+        if not self.expected_count:
+            return f"{pool.episode_count} episodes: {self.status}"
+        total, simulated = max(self.expected_count, pool.requested_count), pool.episode_count - pool.resumed_count
+        time_left = describe_time_left(pool.busy_s, simulated, total - pool.episode_count)
+        return f"{pool.episode_count} of about {total} episodes, {time_left}: {self.status}"
+
     def notes_on(self, job: SimulationJob) -> Iterator[str]:
         """Yield the warnings about a job that both a map and a tuning report."""
-        if not job.usefulness_conditions:
+        has_goal = any(check.kind in ("finally", "eventually") for check in self.study.graph.scenario.keys.checks)
+        if not job.usefulness_conditions and has_goal and self.study.graph.rig.plant:
+            yield (
+                "The study does not define a useful episode, so a robot that misses its goal counts as a violation, "
+                "as one that falls does. To tell them apart, move the goal from the checks to `usefulness.done`."
+            )
+        elif not job.usefulness_conditions:
             yield "The study does not define a useful episode, so a policy that does nothing passes. Add `usefulness`."
         if reason := self.pool.simulator(job).sequential_reason:
             yield f"Episodes ran one at a time, which is slow, because {reason}."
@@ -98,8 +114,8 @@ def open_sampler(
 ) -> Iterator[Sampler]:
     """Yield a sampler with its own worker pool. `progress` is called with a status line after each task."""
 
-    def report(count: int) -> None:
-        progress(f"{count} episodes: {sampler.status}")
+    def report(_: int) -> None:
+        progress(sampler.describe_progress())
 
     with WorkerPool(checkpoints, workers, scheduler, report) as pool:
         sampler = Sampler(study, pool, writer)

@@ -3,7 +3,7 @@
 from datetime import date
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from twinrig.config.fields import (
     AnyQuantity,
@@ -20,6 +20,7 @@ from twinrig.schema.distribution import DistributionConfig
 from twinrig.sdk.fault import Family
 
 MAX_VARIABLES = 40
+DEFAULT_DRAWS = 4096
 
 
 class VariableConfig(DistributionConfig):
@@ -74,7 +75,7 @@ class PosteriorConfig(Config):
 
     file: ExistingFile = Field(description="A posterior file from `twinrig calibrate`.")
     axis: str | None = Field(
-        default=None, description="The axis whose twin the posterior sets, if the rig has several."
+        default=None, description="The axis whose twin it sets, or a group whose members each draw from it."
     )
     keys: dict[str, str] | None = Field(
         default=None,
@@ -128,7 +129,7 @@ class Effort(Config):
     """Sample sizes. `draws` is for Monte Carlo sampling, and `rare` for importance sampling."""
 
     draws: Integer = Field(
-        default=4096, ge=64, le=10**8, description="The number of Monte Carlo episodes for each policy."
+        default=DEFAULT_DRAWS, ge=64, le=10**8, description="The number of Monte Carlo episodes for each policy, which the other stages follow."
     )
     rare: Integer = Field(
         default=4096,
@@ -142,8 +143,10 @@ class Effort(Config):
         le=10**8,
         description="The limit on Monte Carlo episodes, when `draws` are too few to decide.",
     )
-    coverage: Integer = Field(
-        default=4096, ge=16, le=10**6, description="The number of samples from which the coverage is estimated."
+    coverage: Annotated[Integer, Field(ge=16, le=10**6)] | None = Field(
+        default=None,
+        description="The number of samples for the coverage; by default 4096, or `draws` if that is less and `accept` "
+        "requires no coverage.",
     )
     repeats: Annotated[Integer, Field(ge=1, le=1000)] | None = Field(
         default=None,
@@ -151,7 +154,8 @@ class Effort(Config):
     )
     grid: Annotated[Integer, Field(ge=3, le=1025)] | None = Field(
         default=None,
-        description="The nodes along each axis of the plane; by default 129, or 33 if a node needs several episodes.",
+        description="The nodes along each axis of the plane; by default 129, or 33 if a node needs several episodes, "
+        "and fewer with under 4096 `draws`.",
     )
     search: Literal["boundary", "full"] = Field(
         default="boundary",
@@ -188,8 +192,8 @@ class StudyConfig(Config):
     envelope: EnvelopeConfig = Field(
         default=EnvelopeConfig(), description="The operating conditions that the policy is meant for."
     )
-    posterior: PosteriorConfig | None = Field(
-        default=None, description="A calibrated twin, whose parameters become variables of the envelope."
+    posterior: PosteriorConfig | list[PosteriorConfig] | None = Field(
+        default=None, description="A calibrated twin, or a list of them, whose parameters become variables."
     )
     accept: Accept = Field(description="The thresholds that a policy must meet.")
     usefulness: Usefulness = Field(
@@ -201,7 +205,7 @@ class StudyConfig(Config):
     objective: str | None = Field(
         default=None,
         description="The metric on which the policy must beat the baseline, and which tuning optimises; by default "
-        "`travel_time`, or `duration` if there is none.",
+        "`travel_time`, or else a robot's `peak_torque`, or else `duration`.",
     )
     baseline: dict[str, Any] | None = Field(
         default=None, description="The policy to beat, which runs on the same samples."
@@ -221,6 +225,18 @@ class StudyConfig(Config):
     candidates: Integer = Field(default=6, ge=0, le=100, description="The number of scenarios to write for the bench.")
     effort: Effort = Field(default=Effort(), description="The sample sizes.")
     tune: dict[str, Any] | None = Field(default=None, description="The settings of `twinrig tune`.")
+
+    @field_validator("posterior", mode="wrap")
+    @classmethod
+    def _read_posteriors(cls, given: object, _: object) -> PosteriorConfig | list[PosteriorConfig] | None:
+        """Validate only the form that was written, so that an error does not describe the other too."""
+        if isinstance(given, list):
+            return TypeAdapter(list[PosteriorConfig]).validate_python(given)
+        return None if given is None else PosteriorConfig.model_validate(given)
+
+    @property
+    def posteriors(self) -> list[PosteriorConfig]:
+        return self.posterior if isinstance(self.posterior, list) else [self.posterior] if self.posterior else []
 
 
 class TuneConfig(Config):

@@ -25,12 +25,12 @@ from twinrig.record.analyses.map import STUDY_MODEL, Better
 from twinrig.record.plan import PlannedCheck, PlannedMeasurement
 from twinrig.schema.inheritance import read_extended
 from twinrig.schema.overrides import written_digest
-from twinrig.schema.posterior import Posterior, read_posterior
 from twinrig.schema.rig import DEFAULT_RIG, is_rig_override
 from twinrig.schema.scenario import ScenarioConfig
 from twinrig.studies.batch.job import Reduction, SimulationJob, SweptParameter
 from twinrig.studies.envelope import Envelope, Variable
 from twinrig.studies.envelope_file import build_envelope
+from twinrig.studies.posteriors import apply_posteriors
 from twinrig.studies.schema import MetricConfig, StudyConfig
 from twinrig.util.errors import ConfigError, FileError, KeyPath
 
@@ -48,6 +48,7 @@ _DEFAULT_METRICS = {
     "energy": MetricConfig(of="world.energy"),
     "travel_time": MetricConfig(of="world.travel_time"),
 }
+_JOINT_METRICS = {"peak_torque": "torque", "peak_speed": "velocity"}  # of any commanded joint of a plant
 _REQUIRED_SIGMAS = 5.2  # every value this close to the median must be valid; a probability of 1e-7 lies beyond
 _BISECTIONS = 7
 _TIMING_KEYS = ("rate", "duration", "checks", "measurements")  # as variables, they move the end of the checks
@@ -84,7 +85,8 @@ class Study:
 
     @property
     def objective(self) -> str:
-        return self.keys.objective or ("travel_time" if "travel_time" in self.metrics else "duration")
+        defaults = ("travel_time", "peak_torque") if self.graph.rig.plant else ("travel_time",)
+        return self.keys.objective or next((name for name in defaults if name in self.metrics), "duration")
 
     @property
     def units(self) -> dict[str, str]:
@@ -118,9 +120,9 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
         raise document.error((), "is a scenario, but a study is needed here. A study names a scenario and an envelope.")
     keys = document.validate(StudyConfig)
     job = _load_job(document, keys, job_overrides)
-    posterior = read_posterior(keys.posterior.file) if keys.posterior else None
-    job, targets = _apply_posterior(document, keys, job, posterior) if posterior else (job, {})
-    envelope = build_envelope(document, keys.envelope, posterior, targets)
+    job, posteriors = apply_posteriors(document, keys, job)
+    envelope = build_envelope(document, keys.envelope, posteriors)
+    _check_variables_differ(document, job, envelope)
     variables = tuple(_limit_to_valid(document, job, envelope, variable) for variable in envelope.variables)
     envelope = dataclasses.replace(envelope, variables=variables)
     parameters = [_swept_parameter(document, envelope, variable) for variable in variables]
@@ -128,16 +130,15 @@ def load_study(given: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     graph = job.to_graph()
     _check_can_fail(graph, envelope)
     _check_faults_start_in_time(graph, envelope)
-    signals = graph.program.signals
-    reductions, metrics = _build_reductions(document, keys, signals, signals)
+    reductions, metrics = _build_reductions(document, keys, graph, graph)
     job = dataclasses.replace(job, reductions=reductions)
     policies = _policy_jobs(document, keys, job)
     if STUDY_MODEL in keys.rivals:
         raise document.error(("rivals", STUDY_MODEL), _RESERVED)
     alternatives = {name: job.with_keys(changes, document, ("rivals", name)) for name, changes in keys.rivals.items()}
-    _check_overrides(document, keys, envelope, job_overrides)
+    _check_overrides(document, keys, job, job_overrides)
     for other in (*policies.values(), *alternatives.values()):
-        _build_reductions(document, keys, other.to_graph().program.signals, signals)
+        _build_reductions(document, keys, other.to_graph(), graph)
     scenario_sha256 = written_digest(read_extended(_find_named_file(document, "scenario")))
     study = Study(document, keys, envelope, policies, alternatives, metrics, graph, scenario_sha256)
     _check_objective_and_cells(study)
@@ -185,27 +186,14 @@ def _find_named_file(document: Document, kind: FileKind) -> Path:
     return path
 
 
-def _apply_posterior(
-    document: Document, keys: StudyConfig, job: SimulationJob, posterior: Posterior
-) -> tuple[SimulationJob, dict[str, str]]:
-    """Return the job with the posterior's model as the axis's twin, and the key that each parameter sets."""
-    assert keys.posterior
-    names, axes = list(posterior.document.draws), list(job.rig.tree.get("axes") or ())
-    with document.locating("posterior"):
-        if targets := keys.posterior.keys:
-            for name in targets.keys() - set(names):
-                raise ConfigError(f"is not a parameter of the posterior. {suggest(name, names)}", "as", name)
-            if len(set(targets.values())) < len(targets):
-                raise ConfigError("assigns two parameters to one key. Give each parameter its own key.", "as")
-            return job, targets
-        axis = keys.posterior.axis or (axes[0] if len(axes) == 1 else "")
-        if axis not in axes:
-            raise ConfigError(f"must name one of the rig's axes. {suggest(axis, axes)}", "axis")
-        if posterior.document.model.motion != "rotary":
-            raise ConfigError("models linear motion, but a rig's axes are rotary. Assign its parameters with `as`.")
-    twin = f"axes.{axis}.twin"
-    job = job.with_keys({twin: posterior.twin_keys()}, document, ("posterior",))
-    return job, {name: f"{twin}.{name}" for name in names}
+def _check_variables_differ(document: Document, job: SimulationJob, envelope: Envelope) -> None:
+    """Refuse a variable of a group and one of its member, since one would overwrite the other."""
+    set_by: dict[str, str] = {}
+    for key in envelope.keys:
+        for member_key in job.member_keys(key):
+            if (other := set_by.setdefault(member_key, key)) != key:
+                problem = f"overlaps with {key}, which the envelope or a posterior also varies."
+                raise document.error(("envelope", "variables", other), f"{problem} Name the axes one by one.")
 
 
 def _swept_parameter(document: Document, envelope: Envelope, variable: Variable) -> SweptParameter:
@@ -268,27 +256,39 @@ def _widen_to_plane(
     return tuple(by_key.values())
 
 
+def _default_metrics(graph: RunGraph) -> dict[str, MetricConfig]:
+    metrics = {name: metric for name, metric in _DEFAULT_METRICS.items() if metric.of in graph.program.signals}
+    if joints := [axis for axis in graph.rig.joints if axis in graph.parts.modes]:
+        for name, field in _JOINT_METRICS.items():
+            sizes = [f"abs({axis}.{field})" for axis in joints]
+            metrics[name] = MetricConfig(of="max(" + ",\n".join(sizes) + ")" if len(sizes) > 1 else sizes[0], take="greatest")
+    return metrics
+
+
 def _build_reductions(
-    document: Document, keys: StudyConfig, signals: dict[str, str], candidate_signals: dict[str, str]
+    document: Document, keys: StudyConfig, graph: RunGraph, candidate: RunGraph
 ) -> tuple[tuple[Reduction, ...], dict[str, Metric]]:
     """Return the reductions for the metrics and the usefulness conditions, and the metrics.
 
-    The signals of the policy under study select the default metrics. Every other job must have those signals too.
+    The graph of the policy under study selects the default metrics. Every other job must have those signals too.
     """
     reductions, metrics = [], {"duration": Metric("s", "lower")}
-    defaults = {name: metric for name, metric in _DEFAULT_METRICS.items() if metric.of in candidate_signals}
-    for name, metric in (defaults | keys.metrics).items():
-        reductions.append(Reduction(f"metric.{name}", metric.of, metric.take, False))
+    signals, vectors = graph.program.signals, candidate.vectors
+    for name, metric in (_default_metrics(candidate) | keys.metrics).items():
         with document.locating("metrics", name, "of"):
             if name == "duration":
                 raise ConfigError("belongs to a metric whose name is reserved. Rename the metric.")
-            metrics[name] = Metric(signals.get(metric.of) or reductions[-1].parse(signals).unit, metric.better)
+            reductions.append(Reduction(f"metric.{name}", text := vectors.value(metric.of), metric.take, False))
+            metrics[name] = Metric(signals.get(text) or reductions[-1].parse(signals).unit, metric.better)
     conditions = dict(keys.usefulness)
-    conditions["done"] = conditions["done"] or ("world.done != 0" if "world.done" in candidate_signals else None)
-    for name, text in conditions.items():
+    if "world.done" in candidate.program.signals:
+        conditions["done"] = conditions["done"] or "world.done != 0"
+    for name, given in conditions.items():
         with document.locating("usefulness", name):
-            if text:
-                reductions.append(Reduction(name, text, "greatest" if name == "off_course" else "last", True))
+            if given:
+                # One member is enough to be off course, and all must be done.
+                quantifier, take = ("any", "greatest") if name == "off_course" else ("all", "last")
+                reductions.append(Reduction(name, vectors.condition(given, quantifier), take, True))  # type: ignore[arg-type]
                 reductions[-1].parse(signals)
     return tuple(reductions), metrics
 
@@ -362,14 +362,15 @@ def _compares_with_twin(graph: RunGraph, expressions: Sequence[str]) -> bool:
     )
 
 
-def _check_overrides(document: Document, keys: StudyConfig, envelope: Envelope, assignments: Sequence[str]) -> None:
+def _check_overrides(document: Document, keys: StudyConfig, job: SimulationJob, assignments: Sequence[str]) -> None:
     """Refuse a `--set` or an alternative model that sets a variable, and an alternative model that sets a check."""
+    varied = {key for parameter in job.parameters for key in job.member_keys(parameter.key)}
     for assignment in assignments:
-        if (key := assignment.partition("=")[0].strip()) in envelope.keys:
+        if varied.intersection(job.member_keys(key := assignment.partition("=")[0].strip())):
             raise FileError(f"--set {assignment}: {key} {_OVERWRITTEN} Change envelope.variables.{key} instead.")
     for name, changes in keys.rivals.items():
         for key in changes:
-            if key in envelope.keys:
+            if varied.intersection(job.member_keys(key)):
                 raise document.error(("rivals", name, key), _OVERWRITTEN)
             if re.match(r"(checks|measurements|expect)\b", key):
                 problem = "changes the pass criteria. An entry of `rivals` may change only models."

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from twinrig.analysis.judge.checks import judge_check
-from twinrig.record.plan import PlannedCheck, PlannedShadow
+from twinrig.record.plan import ESTIMATED_PLANT_FAILURE, PlannedCheck, PlannedShadow
 from twinrig.record.reader import RunFolder
 from twinrig.record.result import Divergence, EstimatedCheck, ShadowResult
 
 LABEL = "the twin's estimate"
-_DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+")
+_DOTTED_NAME = re.compile(r"[A-Za-z_]\w*(?:\.\w+)+(?:\[\d+\])?")
 
 
 def judge_shadow(record: RunFolder, planned: PlannedShadow) -> ShadowResult:
@@ -72,9 +72,10 @@ def estimate_checks(
 
 def _clamps(record: RunFolder, planned: PlannedShadow) -> Iterator[EstimatedCheck]:
     for name, estimate in planned.estimated.items():
-        if name.endswith(".clamped") and len(rows := np.flatnonzero(record.running[estimate])):
+        is_plant = name == ESTIMATED_PLANT_FAILURE
+        if (is_plant or name.endswith(".clamped")) and len(rows := np.flatnonzero(record.running[estimate])):
             yield EstimatedCheck(
-                name=f"the rig's limits on {name.removesuffix('.clamped')}",
+                name="the simulation of the plant" if is_plant else f"the rig's limits on {name.removesuffix('.clamped')}",
                 expression=f"{name} == 0",
                 failed=True,
                 first_failed_at_s=record.running.row(rows[0])["time"],

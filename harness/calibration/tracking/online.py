@@ -48,7 +48,9 @@ def _tracked_axis(tracker: Tracker, reading: ReadOptions, name: str, modes: Mapp
 
 def prepare_for(tracker: Tracker, reading: ReadOptions, graph: RunGraph) -> None:
     """Check that the run can be tracked, and compile the twin, before anything moves. Raises FileError."""
-    _tracked_axis(tracker, reading, graph.scenario.name, graph.parts.modes)
+    axis = _tracked_axis(tracker, reading, graph.scenario.name, graph.parts.modes)
+    with graph.rig.document.locating():
+        graph.rig.check_stands_alone(axis)
     if graph.scenario.keys.record:
         raise graph.scenario.document.error(("record",), "keeps only some ticks, and tracking needs all. Delete it.")
     if graph.scenario.keys.duration <= tracker.span_s + 2 * graph.period_s:
@@ -67,6 +69,8 @@ class OnlineTracker:
         modes = {name: Mode[about.mode.upper()] for name, about in plan.axes.items() if about.mode}
         self._axis = axis = _tracked_axis(tracker, reading, folder.name, modes)
         self._rig, self._mode, self._period_s = load_stored_rig(folder / "rig.yaml"), modes[axis], plan.period_s
+        with self._rig.document.locating():
+            self._rig.check_stands_alone(axis)
         longest_delay_s = model.parameters(model.values(np.full((1, len(model.names)), 1 - 1e-6)))[0, -1]
         self._lead_s = longest_delay_s + _LEAD_ROWS * self._period_s
         self._schema, self._read_bytes = streams.signal_schema(plan.signals), 0

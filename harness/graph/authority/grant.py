@@ -127,12 +127,13 @@ def command_bounds(manifest: Manifest, rig: Rig, modes: Mapping[str, Mode]) -> d
     If the manifest lists any commands, every unlisted one must be 0.
     """
     listed = manifest.keys.authority.commands if manifest.keys.authority else {}
-    known = [f"{axis}.{field}" for axis in rig.axes for field in SETPOINT]
+    known = [f"{axis}.{field}" for axis in (*rig.axes, *rig.keys.groups) for field in SETPOINT]
     for name, (low, _) in listed.items():
         if name not in known:
             raise manifest.document.error(("authority", "commands", name), f"is not a command. {suggest(name, known)}")
         with manifest.document.locating("authority", "commands", name):
             low.to(SETPOINT[name.partition(".")[2]])
+    listed = (manifest.keys.authority or Grant()).commands_by_axis(rig.keys.groups)
     bounds = {}
     for axis, mode in modes.items():
         limits = rig.axes[axis].limits
@@ -146,11 +147,12 @@ def command_bounds(manifest: Manifest, rig: Rig, modes: Mapping[str, Mode]) -> d
     return bounds
 
 
-def grants_modes(grant: Grant, modes: Mapping[str, Mode]) -> bool:
+def grants_modes(grant: Grant, rig: Rig, modes: Mapping[str, Mode]) -> bool:
     """Whether the grant lists the outermost command of each axis's mode, or lists no commands at all."""
     outermost = {axis: ("kp", "kd") if mode == Mode.IMPEDANCE else (mode.name.lower(),) for axis, mode in modes.items()}
-    return not grant.commands or all(
-        any(f"{axis}.{field}" in grant.commands for field in fields) for axis, fields in outermost.items()
+    listed = grant.commands_by_axis(rig.keys.groups)
+    return not listed or all(
+        any(f"{axis}.{field}" in listed for field in fields) for axis, fields in outermost.items()
     )
 
 

@@ -53,6 +53,8 @@ def wire_stop(
     """Add a controlled stop that takes over from the command `previous`. Raise ConfigError if it cannot work."""
     limits, twin = rig.axes[axis.name].limits, rig.twins.get(axis.name)
     inertia = getattr(twin, "inertia", 0.0)  # without the load's, which may be behind a spring
+    if rig.plant and axis.name in rig.joints and axis.name not in rig.plant.real:
+        inertia += rig.plant.model.joints[axis.name].least_inertia  # so that the damping is stable in any pose
     if not inertia and mode in (Mode.TORQUE, Mode.IMPEDANCE):
         raise ConfigError(
             f"must be able to stop {axis.name} by torque, which needs the inertia of its twin. Add an inertia."
@@ -111,7 +113,7 @@ class AuthorityWiring:
             "asset": self.resolved.is_granted_asset({}),
         }
         facts["policy_version"] = self._policy.identity.fingerprint.startswith(self._bound_fingerprint)
-        facts["modes"] = grants.grants_modes(grant, self._modes)
+        facts["modes"] = grants.grants_modes(grant, self._rig, self._modes)
         reads = {name: program.set(fact_row(name), value) for name, value in facts.items()}
         reads |= {f"raised_{event}": program.default(raised_row(event), 0.0) for event in EVENTS}
         with self._scenario.document.locating("authority", "context"):

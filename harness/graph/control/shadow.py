@@ -11,12 +11,16 @@ from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.control.components import BoundComponent, modes_of
 from twinrig.graph.control.policy_clock import POLICY_DUE
 from twinrig.graph.emulation import twins
+from twinrig.graph.plant.coupling import Failure
+from twinrig.graph.plant.wiring import PlantWiring
 from twinrig.loop.axis import SENT, SETPOINT, ControlMode, Mode, Sent, Setpoint
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program, prefixed
+from twinrig.models.plants import prediction
 from twinrig.models.servo import MOTION
+from twinrig.record.plan import ESTIMATED_PLANT_FAILURE
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 
@@ -63,6 +67,12 @@ def run_until_done(world: WorldDone, outputs: WorldRunning, _p: Record, _s: Reco
     outputs.going = not world.done
 
 
+@block
+def record_failure(plant: Failure, signal: Failure, _p: Record, _s: Record, _c: Clock) -> None:
+    """A copy of the plant that has failed stands still, which must not look like a candidate that passes."""
+    signal.failure = plant.failure
+
+
 def wire_estimate(
     program: Program,
     rig: Rig,
@@ -82,8 +92,11 @@ def wire_estimate(
         if axis not in driven or axis not in rig.twins:
             problem = "the scenario does not drive" if axis not in driven else "has no twin to estimate its effect"
             raise scenario.document.error(("shadow",), f"commands {axis}, which {problem}.")
-        if axis in rig.joints:
-            raise scenario.document.error(("shadow",), f"commands {axis}, which is a joint of the rig's plant.")
+    commands_joints = any(axis in rig.joints for axis in modes)
+    if commands_joints and rig.plant and (rig.plant.real or not rig.plant.model.accepts_state):
+        problem = "has real and simulated joints" if rig.plant.real else "cannot start from the joints' positions"
+        fix = "Run it with --as sim." if rig.plant.real else "Use a MuJoCo model or a compiled function as the plant."
+        raise scenario.document.error(("shadow",), f"needs a copy of the rig's plant, which {problem}. {fix}")
     live_outputs = dataclasses.replace(
         candidate, path=("policy",), routes={}
     ).outputs  # their names if it were the policy
@@ -99,7 +112,10 @@ def wire_estimate(
         for field in MOTION:
             estimated[rows.feedback.row(field)] = estimated[rows.seen.row(field)] = ESTIMATE + rows.feedback.row(field)
         estimated[rows.clamped] = ESTIMATE + rows.clamped
-        _wire_twin(program, rig, axis)
+        if axis not in rig.joints:
+            _wire_twin(program, rig, axis)
+    if commands_joints:
+        estimated |= _wire_plant(program, rig, modes, driven)
     if world:
         going = program.set("shadow:going", 1.0)
         _copy(world, estimated).wire(program, seed, gate=going, catches_up=True)
@@ -137,6 +153,35 @@ def _wire_twin(program: Program, rig: Rig, axis: str) -> None:
     twins.record_outputs(program, rig, axis, label)
     twins.wire_model(program, rig, axis, label, _sent_rows(axis), math.inf, None, Phase.RUNNING)
     twins.wire_restart(program, axis, label, "start", math.inf)
+
+
+def _wire_plant(program: Program, rig: Rig, modes: Mapping[str, Mode], driven: Mapping[str, Mode]) -> dict[str, str]:
+    """Add a copy of the plant, and return the estimate of each of its signals.
+
+    A joint that the candidate does not command gets the live commands, or is limp.
+    """
+    joints = {axis: modes.get(axis, mode) for axis, mode in driven.items() if axis in rig.joints}
+    plant, estimated = PlantWiring(program, rig, list(joints), f"{ESTIMATE}plant", Phase.RUNNING), {}
+    for axis, mode in joints.items():
+        label, rows = ESTIMATE + axis, AxisRows(axis)
+        twins.record_outputs(program, rig, axis, label)
+        sent = _sent_rows(axis) if axis in modes else rows.sent.wiring(SENT)
+        delayed = twins.wire_delay(program, rig, axis, label, sent, math.inf, None, Phase.RUNNING)
+        plant.drive(axis, twins.actuator_of(rig, axis, label, delayed, twins.drive_gains(rig, axis, mode)))
+        for field in MOTION:
+            estimated[rows.feedback.row(field)] = estimated[rows.seen.row(field)] = ESTIMATE + rows.feedback.row(field)
+    for name, unit in plant.rows.signals.items():
+        field = program.signal(name, unit).removeprefix(f"{ESTIMATE}plant.")
+        estimated[f"plant.{field}"] = estimated[f"plant.seen.{field}"] = name
+    plant.close()
+    for axis in joints:
+        twins.wire_restart(program, axis, ESTIMATE + axis, "start", math.inf)
+        joint = {field: plant.rows.joint(field, axis) for field in ("position", "velocity")}
+        label, feedback = f"{ESTIMATE}{axis}:start_joint", AxisRows(axis).feedback.prefix
+        program.add(label, prediction.restart, feedback, joint, {"horizon": math.inf}, phases=Phase.RUNNING)
+    failed = {"failure": program.signal(ESTIMATE + ESTIMATED_PLANT_FAILURE, "")}
+    program.add("shadow:plant_failure", record_failure, plant.rows.prefix, failed, phases=Phase.RUNNING)
+    return estimated | {ESTIMATED_PLANT_FAILURE: failed["failure"]}
 
 
 def _wire_command(program: Program, rig: Rig, axis: str, mode: Mode, estimated: Mapping[str, str]) -> None:

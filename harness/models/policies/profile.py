@@ -54,11 +54,30 @@ def play_waveform(
     outputs.value = sample(values_of(points), points.count // 2, wave, clock.time_s)
 
 
+class ChangeParameters(Record):
+    begin_s: float
+    begin: float
+    end_s: float
+    end: float
+
+
+@block(own_clock=True)
+def play_change(_i: Record, outputs: WaveformOutputs, change: ChangeParameters, _s: Record, clock: Clock) -> None:
+    """Play a step or a ramp. Its ends are parameters and not a table, so that each lane of a batch has its own."""
+    outputs.value = change.end if clock.time_s >= change.end_s else change.begin
+    if change.begin_s < clock.time_s < change.end_s:
+        outputs.value += (change.end - change.begin) * (clock.time_s - change.begin_s) / (change.end_s - change.begin_s)
+
+
 class Input(Waveform, Component):
     """A waveform under a scenario's `inputs`."""
 
     def block_spec(self) -> BlockSpec:
         wave = self.wave(self.own_unit)
+        if self.step or self.ramp:
+            (begin_s, begin), (end_s, end) = wave.points
+            ends = {"begin_s": begin_s, "begin": begin, "end_s": end_s, "end": end}
+            return BlockSpec(play_change, ends, {}, {"value": self.own_unit}, {})
         return BlockSpec(play_waveform, wave.parameters, {}, {"value": self.own_unit}, {}, [wave.points])
 
 

@@ -144,7 +144,14 @@ class EnvelopeSummary(Stored):
     exclusions: list[str]
     excluded_share: float
     clipped_share: float
-    posterior_sha256: str | None
+    posterior_sha256: str | None  # if exactly one file was sampled
+    # The hash of each sampled posterior, by axis. One that was assigned with `as` is under the first key that it sets.
+    posteriors: dict[str, str] | None = None
+
+    @property
+    def posterior_hashes(self) -> list[str]:
+        """The hashes of the sampled files, also in a map from before `posteriors`."""
+        return list(dict.fromkeys(filter(None, (self.posterior_sha256, *(self.posteriors or {}).values()))))
 
 
 class MetricSummary(Stored):
@@ -336,6 +343,8 @@ class MapDocument(StudyDocument):
     rig: str
     policy_fingerprint: str
     world_hash: str | None = None
+    plant_fingerprint: str | None = None  # of the rig's plant, before the variables change it
+    joints: list[str] | None = None  # the axes that the plant moves
     axes: dict[str, dict[str, JsonValue]] | None = None  # each axis's keys, which depend on its driver
     policy_axes: list[str] | None = None
     limits: dict[str, AxisLimits] | None = None

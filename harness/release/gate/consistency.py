@@ -1,4 +1,4 @@
-"""Checks that all runs tested one version of each scenario, policy and firmware, and notes weaknesses of the tests."""
+"""Checks that all runs tested one version of each scenario, policy, plant and firmware, and notes weak tests."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult, counted
 from twinrig.release.gate.deviations import world_inputs
 from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.plants import check_plants
 from twinrig.release.gate.run_evidence import RunEvidence, parse_time
 from twinrig.release.gate.waivers import newer_than_kept
 
@@ -18,6 +19,7 @@ def check_consistency(evidence: EvidenceSet, criterion: CriterionResult) -> None
     _check_mapped_version(evidence, criterion)
     _check_policy_versions(evidence, criterion)
     _check_firmware_versions(evidence, criterion)
+    check_plants(evidence, criterion)
     _note_axes_outside_world(evidence, criterion)
     _note_untested_rigs(evidence, criterion)
     _note_clamped_commands(evidence, criterion)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from twinrig.record.analyses.map import MapDocument
 from twinrig.record.collection import CollectedTest
 from twinrig.release.gate.analysis_evidence import Analysis, AnyAnalysis, files_of
-from twinrig.release.gate.answer import EMULATED, HARDWARE, hash_matches, short_hash
+from twinrig.release.gate.answer import EMULATED, HARDWARE, SIMULATED, hash_matches, short_hash
 from twinrig.release.gate.document import Exclusion
 from twinrig.release.gate.inventory import Inventory
-from twinrig.release.gate.posteriors import UNNAMED_AXIS, axes_measured, choose_posteriors
+from twinrig.release.gate.posteriors import UNNAMED_AXIS, axes_measured, choose_posteriors, sampled_posteriors
 from twinrig.release.gate.run_evidence import RunEvidence, parse_time
 from twinrig.schema.manifest import Grant, ManifestConfig
 
@@ -45,6 +45,9 @@ class EvidenceSet:
         for run in inventory.runs:
             if run.source == HARDWARE and run.served_drives and not evidence.is_build_only:
                 run.summary.source = EMULATED
+            plant = run.record.plan.plant if run.record else None
+            if run.source == HARDWARE and plant and plant.real_joints:  # whatever its devices claim
+                run.summary.source = SIMULATED
         evidence._select_analyses()
         evidence._select_runs()
         return evidence
@@ -163,8 +166,11 @@ class EvidenceSet:
         is_of_a_policy = analysis.kind in ("map", "transfer")
         if is_of_a_policy:
             yield from self._policy_exclusions(analysis.policy_fingerprint)
-        if analysis.posterior_sha256 or not is_of_a_policy:
-            yield from self._twin_exclusions(analysis)
+        if isinstance(analysis.document, MapDocument):
+            for posterior in sampled_posteriors(analysis.document).values():
+                yield from self._twin_exclusions(analysis, posterior)
+        elif analysis.posterior_sha256 or not is_of_a_policy:
+            yield from self._twin_exclusions(analysis, analysis.posterior_sha256)
         yield from self._recording_exclusions(analysis)
         yield from self._time_exclusions(parse_time(analysis.created), "it was made", may_be_future=True)
         if analysis.kind == "validation":
@@ -172,8 +178,8 @@ class EvidenceSet:
             newest = max(filter(None, (parse_time(one.date) for one in analysis.recordings)), default=None)
             yield from self._time_exclusions(newest, "its data was recorded", may_be_future=True)
 
-    def _twin_exclusions(self, analysis: AnyAnalysis) -> Iterator[_Reason]:
-        twin, measured = analysis.posterior_sha256, axes_measured(self.inventory, analysis)
+    def _twin_exclusions(self, analysis: AnyAnalysis, twin: str | None) -> Iterator[_Reason]:
+        measured = axes_measured(self.inventory, analysis)
         axis = next((axis for axis, chosen in self.posteriors.items() if hash_matches(chosen, twin)), None)
         if axis is None:
             chosen = " or ".join(short_hash(chosen) for chosen in self.posteriors.values() if chosen)

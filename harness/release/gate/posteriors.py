@@ -21,6 +21,14 @@ def axes_measured(inventory: Inventory, analysis: AnyAnalysis) -> set[str]:
     return {names[0] for names in driven if len(names) == 1}
 
 
+def sampled_posteriors(mapped: MapDocument) -> dict[str, str]:
+    """Return the hashes that bind a map, by axis or assigned key. An axis that the policy does not command has none."""
+    if mapped.envelope.posteriors is None:  # a map without any, or from before maps could have several
+        return {UNNAMED_AXIS: found for found in mapped.envelope.posterior_hashes}
+    others = set(mapped.axes or ()) - set(mapped.policy_axes or ())
+    return {owner: found for owner, found in mapped.envelope.posteriors.items() if owner not in others}
+
+
 def choose_posteriors(config: ManifestConfig, inventory: Inventory) -> dict[str, str | None]:
     """Return the hash of each axis's posterior, or None if it has none. No posterior is used for two axes."""
     policy = config.policy_fingerprint
@@ -31,8 +39,9 @@ def choose_posteriors(config: ManifestConfig, inventory: Inventory) -> dict[str,
     measured = {one.sha256: axes_measured(inventory, one) for one in files_of(PosteriorDocument, inventory.analyses)}
     pinned = config.posterior_sha256 if isinstance(config.posterior_sha256, dict) else {}
     preferred = [config.posterior_sha256] if isinstance(config.posterior_sha256, str) else []
-    preferred = preferred or [one.posterior_sha256 for one in maps if one.posterior_sha256][-1:]
-    if len(axes) == 1 and preferred:
+    sampled = next(filter(None, (sampled_posteriors(one.document) for one in reversed(maps))), {})
+    preferred = preferred or list(dict.fromkeys(sampled.values()))
+    if len(axes) == 1 and len(preferred) == 1:
         pinned = dict.fromkeys(axes, preferred[0]) | pinned
     chosen: dict[str, str | None] = {}
     for axis in axes:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from twinrig.graph.control.components import policy_among
 from twinrig.loop.jit import cache_key
 from twinrig.schema.rig import is_rig_override, rig_from
 from twinrig.schema.scenario import scenario_from
+from twinrig.sdk.fingerprint import identify
 from twinrig.util.errors import KeyPath
 
 
@@ -83,10 +85,26 @@ class SimulationJob:
         drawn = zip(self.parameters, values, strict=True)
         has_drawn_faults = any(one.key.startswith("faults") and value < one.high for one, value in drawn)
         loaded = dataclasses.replace(scenario_from(scenario), has_drawn_faults=has_drawn_faults)
+        if any(".twin." in parameter.key for parameter in self.parameters):
+            # A drawn twin has no posterior to take a band from, and episodes ignore checks against the twin anyway.
+            checks = [check for check in loaded.keys.checks if check.band != "posterior"]
+            loaded = dataclasses.replace(loaded, keys=loaded.keys.model_copy(update={"checks": checks}))
         return build_graph(loaded, rig_from(rig, "sim"), **options)
 
     def policy_fingerprint(self, values: Iterable[float] | None = None) -> str:
         return policy_among(self.to_graph(values).binding.components).identity.fingerprint
+
+    def plant_fingerprint(self) -> str | None:
+        """Return the fingerprint of the rig's plant before the variables change it, as a run on that rig has it."""
+        others = tuple(parameter for parameter in self.parameters if not parameter.key.startswith("plant."))
+        plant = rig_from(dataclasses.replace(self, parameters=others).documents()[1], "sim").plant
+        return identify(plant.component, plant.model.spec).fingerprint if plant else None
+
+    def member_keys(self, key: str) -> list[str]:
+        """Return that key of each member if the key names a group of the rig, and otherwise the key itself."""
+        groups, named = self.rig.tree.get("groups"), re.fullmatch(r"axes[.\[]([\w-]+)\]?([.\[].+)", key)
+        members = groups.get(named[1]) if named and isinstance(groups, dict) else None
+        return [f"axes.{axis}{named[2]}" for axis in members] if named and isinstance(members, list) else [key]
 
     def with_keys(self, changes: Mapping[str, object], origin: Document, path: KeyPath) -> "SimulationJob":
         """Return a copy with some keys of the scenario or the rig replaced.
@@ -97,13 +115,14 @@ class SimulationJob:
         for key, value in changes.items():
             document = rig if is_rig_override(f"{key}=") else scenario
             source = (*path, key) if (*path, key) in origin.places else path
-            *parents, last = target = document.override(f"{key}=0", origin.place_of(source))
-            document.at(tuple(parents))[last] = copy.deepcopy(value)
-            document.places |= {
-                (*target, *at[len(source) :]): place
-                for at, place in origin.places.items()
-                if at[: len(source)] == source
-            }
+            for member_key in self.member_keys(key):
+                *parents, last = target = document.override(f"{member_key}=0", origin.place_of(source))
+                document.at(tuple(parents))[last] = copy.deepcopy(value)
+                document.places |= {
+                    (*target, *at[len(source) :]): place
+                    for at, place in origin.places.items()
+                    if at[: len(source)] == source
+                }
         return dataclasses.replace(self, scenario=scenario, rig=rig)
 
     @cached_property
@@ -120,6 +139,7 @@ class SimulationJob:
         # A key that is not cacheable is random. The fingerprints cover that code, and files too large to be packed.
         code = [key for key in keys if cache_key.is_cacheable(key)]
         code += [part.identity.fingerprint for part in graph.binding.components]
+        code += [identify(plant.component, plant.model.spec).fingerprint] if (plant := graph.rig.plant) else []
         parameters = [dataclasses.replace(parameter, place="") for parameter in self.parameters]
         inputs = (version("twinrig"), sorted(self.files.items()), code, parameters, self.reductions)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()

@@ -4,8 +4,10 @@ An episode's result depends only on its values and its number, so it does not ma
 """
 
 import contextlib
+import copy
 import hashlib
 import io
+import time
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +25,7 @@ from twinrig.util.documents import write_file
 from twinrig.util.errors import Blocked, FileError
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
 _CONNECT_TIMEOUT_S = 10
 
@@ -42,8 +44,11 @@ class WorkerPool:
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.episode_count = self.resumed_count = 0
+        self.requested_count = 0  # the episodes so far, and those that are waiting
+        self.busy_s = 0.0  # the time that the finished ones took, without compilation
         self._checkpoints, self._progress = checkpoints, progress
         self._simulators: dict[str, Simulator] = {}
+        self._sent_jobs: dict[str, Future] = {}
         self._client = _connect(scheduler) if scheduler else None
         self._threads = ThreadPoolExecutor(workers or core_count(), "twinrig episodes")
 
@@ -73,6 +78,7 @@ class WorkerPool:
         tasks = [(values[n : n + size], numbers[n : n + size]) for n in range(0, len(values), size)]
         paths = [self._checkpoint_path(simulator.job, *task) for task in tasks]
         saved = list(map(_load_checkpoint, paths))
+        self.requested_count, started_s = self.episode_count + len(values), time.monotonic() - self.busy_s
         pending = [None if old else self._submit(simulator, *task) for old, task in zip(saved, tasks, strict=True)]
         parts = []
         for path, old, wait, (task_values, _) in zip(paths, saved, pending, tasks, strict=True):
@@ -82,13 +88,18 @@ class WorkerPool:
             elif path:
                 _save_checkpoint(path, parts[-1])
             self.episode_count += len(task_values)
+            self.busy_s = time.monotonic() - started_s
             self._progress(self.episode_count)
         return concatenate(parts)
 
     def _submit(self, simulator: Simulator, values: Floats, numbers: Floats) -> Callable[[], Columns]:
         """Start a task, and return a function that waits for its result."""
         if self._client:
-            future = self._client.submit(run_on_worker, simulator.job.pack(), values, numbers, pure=False)
+            job = simulator.job
+            if job.identity not in self._sent_jobs:
+                # A robot's files are too large to send with each task. As a task's result, they outlive a lost worker.
+                self._sent_jobs[job.identity] = self._client.submit(copy.copy, job.pack(), pure=False)
+            future = self._client.submit(run_on_worker, self._sent_jobs[job.identity], values, numbers, pure=False)
             return future.result  # type: ignore[no-any-return]
         if simulator.sequential_reason:  # such episodes hold the GIL, so threads would not be faster
             return lambda: simulator.run(values, numbers)

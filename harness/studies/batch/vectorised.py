@@ -7,6 +7,7 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,6 @@ from twinrig.studies.envelope import Floats
 from twinrig.util.errors import ConfigError
 
 Columns = dict[str, Floats]
-_Fit = tuple[int, float, float]  # (power, slope, intercept): row = intercept + slope * parameter**power
 LANES = 272  # not a power of two, which would map all rows of the table to the same few cache sets
 _LANES_OF_NATIVE_PLANT = 4  # each has a model and data of its own, and all must fit into the cache
 _MAX_INSTANCE_BYTES = 2**26
@@ -68,15 +68,32 @@ def _check_vectorisable(graph: RunGraph) -> None:
             raise NotVectorisable(f"the scenario has {feature}")
 
 
+class _Fit(NamedTuple):
+    """A row as a function of a parameter: (intercept + slope * parameter**power)**outer_power."""
+
+    power: int
+    slope: float
+    intercept: float
+    outer_power: int = 1
+
+    def at(self, values: Floats) -> Floats:
+        return np.asarray((self.intercept + self.slope * values**self.power) ** self.outer_power)
+
+
 def _fit_row(values: tuple[float, float, float], rows: tuple[float, float, float]) -> _Fit:
-    """Fit a linear or a reciprocal function through the outer points, and keep the one closer to the middle point."""
+    """Fit linear and reciprocal functions through the outer points, and keep the one closest to the middle point."""
     if np.allclose(rows, values, rtol=1e-13, atol=0):
-        return 1, 1.0, 0.0
+        return _Fit(1, 1.0, 0.0)
+    powers = [(1, 1), *([(-1, 1)] if values[0] > 0 else [])]
+    if all(0 < row < math.inf for row in rows):  # such as a torque over the sum of two inertias
+        powers.append((1, -1))
     fits = []
-    for power in (1, -1) if values[0] > 0 else (1,):
-        slope = (rows[2] - rows[0]) / (values[2] ** power - values[0] ** power)
-        fits.append((power, slope, rows[0] - slope * values[0] ** power))
-    return min(fits, key=lambda fit: abs(fit[2] + fit[1] * values[1] ** fit[0] - rows[1]))
+    for power, outer in powers:
+        slope = (rows[2] ** outer - rows[0] ** outer) / (values[2] ** power - values[0] ** power)
+        fits.append(_Fit(power, slope, rows[0] ** outer - slope * values[0] ** power, outer))
+    errors = [abs(float(fit.at(np.array(values[1]))) - rows[1]) for fit in fits]
+    # The simplest that is right but for rounding. If the middle point is an end, they all are.
+    return next((fit for fit, error in zip(fits, errors, strict=True) if error <= min(errors) + 1e-14 * abs(rows[1])), fits[0])
 
 
 class BatchSimulator:
@@ -161,8 +178,8 @@ class BatchSimulator:
         """Return the initial values of the affected rows. The effects of several parameters on a row add up."""
         rows: Columns = {}
         for column, fits in zip(values.T, self._fits, strict=True):
-            for row, (power, slope, intercept) in fits.items():
-                fitted = intercept + slope * column**power
+            for row, fit in fits.items():
+                fitted = fit.at(column)
                 rows[row] = rows[row] + fitted - self._nominal_rows[row] if row in rows else fitted
         return rows
 
@@ -178,6 +195,9 @@ class BatchSimulator:
             graph = self._job.to_graph(values, episode, logs=False)
             built, fitted = graph.program.first_values(), self._row_values(values[None])
             rows_agree = all(np.allclose(built.get(row, np.nan), value, rtol=1e-9) for row, value in fitted.items())
+            # A robot's contacts amplify a difference in the last bit, and the rows have just been compared.
+            for row, value in fitted.items() if rows_agree else ():
+                graph.program.set(row, float(value[0]))
             single = self._to_columns(self._run_to_end(self._instantiate(graph)))
             results_agree = all(
                 np.allclose(single[name][0], batch[name][episode], rtol=1e-6, atol=1e-9, equal_nan=True)

@@ -21,6 +21,7 @@ from twinrig.record.analyses.map import (
 )
 from twinrig.studies.batch.episodes import OUTCOMES, Episodes
 from twinrig.studies.envelope import Floats, ParameterSamples
+from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.map.importance_sampling import ImportanceSampler, WeightedSample
 from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import BASELINE, Study
@@ -149,7 +150,7 @@ def estimate_coverage(sampler: Sampler) -> tuple[Coverage, Episodes]:
     A sample is in the region if none of its episodes violates, and at least half of them are useful. The first
     episode of each sample is returned too.
     """
-    envelope, count = sampler.envelope.with_posterior(), sampler.study.keys.effort.coverage
+    envelope, count = sampler.envelope.with_posterior(), StageSizes(sampler).coverage_samples
     if envelope.allowed_share < 0.01:
         problem = "lies almost entirely within the envelope's exclusions. Widen the envelope."
         raise sampler.study.document.error(("posterior",), problem)
@@ -158,12 +159,12 @@ def estimate_coverage(sampler: Sampler) -> tuple[Coverage, Episodes]:
     violated, useful = (flags.reshape(count, -1) for flags in (episodes.violated, episodes.useful))
     is_outside = violated.any(axis=1) | (useful.mean(axis=1) < 0.5)
     # A posterior has a finite number of rows, and drawing one twice adds no confidence.
-    ids = np.unique(samples.values, axis=0, return_inverse=True)[1].ravel() if envelope.posterior else np.arange(count)
+    ids = np.unique(samples.values, axis=0, return_inverse=True)[1].ravel() if envelope.posteriors else np.arange(count)
     total = int(ids.max()) + 1
     inside = total - len(np.unique(ids[is_outside]))
     low, high = binomial_interval(inside, total)
     coverage = Coverage(
-        population="posterior" if envelope.posterior else "envelope",
+        population="posterior" if envelope.posteriors else "envelope",
         estimate=inside / total,
         low=low,
         high=high,

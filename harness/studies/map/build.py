@@ -23,6 +23,7 @@ from twinrig.record.analyses.map import (
     Sweep,
 )
 from twinrig.runner.plan import equipment_of
+from twinrig.schema.rig import is_rig_override
 from twinrig.studies.batch.episodes import EpisodeWriter
 from twinrig.studies.map import candidates
 from twinrig.studies.map.assessment import (
@@ -32,6 +33,7 @@ from twinrig.studies.map.assessment import (
     estimate_coverage,
     summarise_policy,
 )
+from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.map.plane import PlaneSearch
 from twinrig.studies.map.sensitivity import family_of, risk_by_cell, risk_by_family, run_corners, sweep_variables
 from twinrig.studies.sampler import Progress, Sampler, open_sampler
@@ -88,18 +90,31 @@ def make_map(
 
 
 def _simulate(sampler: Sampler) -> _Results:
-    study = sampler.study
-    assessments = {name: assess(sampler, name) for name in study.policies}
+    study, remaining = sampler.study, StageSizes(sampler).expected_episodes()
+
+    def begin(stage: str) -> None:
+        sampler.expected_count = sampler.pool.episode_count + sum(remaining.values())
+        del remaining[stage]
+
+    assessments = {}
+    for name in study.policies:
+        begin(f"assess {name}")
+        assessments[name] = assess(sampler, name)
+    begin("coverage")
     coverage, coverage_episodes = estimate_coverage(sampler)
+    begin("sweeps")
     sweeps = sweep_variables(sampler)
     candidate, ranked, plane = assessments[CANDIDATE], [sweep.key for sweep in sweeps], None
     simulated = [candidate.episodes, *([candidate.importance_sample.episodes] if candidate.importance_sample else [])]
+    begin("plane")
     if len(ranked) > 1:
         search = PlaneSearch(sampler, ranked)
         searched = {name: search.search(name) for name in study.policies}
         plane = search.summarise({name: grid for name, (grid, _) in searched.items()}, coverage_episodes)
         simulated += searched[CANDIDATE][1]
+    begin("corners")
     corners, cells = run_corners(sampler, ranked), risk_by_cell(study, candidate, ranked)
+    begin("candidates")
     proposals = candidates.choose_candidates(sampler, simulated)
     return _Results(assessments, coverage, sweeps, plane, corners, cells, proposals)
 
@@ -126,6 +141,8 @@ def _build_document(sampler: Sampler, results: _Results) -> MapDocument:
         rig=graph.rig.name,
         policy_fingerprint=policies[CANDIDATE].fingerprint,
         world_hash=next((part.identity.code_hash for part in graph.binding.components if part.key == "world"), None),
+        plant_fingerprint=study.job.plant_fingerprint(),
+        joints=[axis for axis in graph.rig.joints if axis in graph.parts.axes] or None,
         **equipment_of(graph),
         job_hash=study.job.identity,
         job_hashes=JobHashes(
@@ -188,6 +205,7 @@ def _summarise_envelope(study: Study) -> EnvelopeSummary:
             out_of_range=variable.out_of_range if has_rule else None,
             out_of_range_share=float(np.mean(variable.is_outside(column))),
         )
+    posteriors = {one.axis or one.keys[0]: one.sha256 for one in envelope.posteriors}
     return EnvelopeSummary(
         variables=variables,
         correlations=config.correlations,
@@ -197,7 +215,8 @@ def _summarise_envelope(study: Study) -> EnvelopeSummary:
         exclusions=config.exclusions,
         excluded_share=1 - envelope.allowed_share,
         clipped_share=envelope.reference.is_clipped.mean(),
-        posterior_sha256=envelope.posterior.sha256 if envelope.posterior else None,
+        posterior_sha256=envelope.posteriors[0].sha256 if len(set(posteriors.values())) == 1 else None,
+        posteriors=posteriors or None,
     )
 
 
@@ -217,11 +236,12 @@ def _envelope_notes(study: Study, coverage: Coverage) -> Iterator[str]:
             if math.isfinite(limit) and not (given and given.range):
                 values = f"Values of {variable.key} {side} {study.show(variable, limit)}"
                 yield f"{values} cannot be simulated, and {_RULE_TEXTS[variable.out_of_range]}."
-    if posterior := study.envelope.posterior:
-        yield (
-            f"The posterior's {posterior.stored_count} samples are smoothed. Its tails beyond 1 in "
-            f"{posterior.stored_count} are extrapolated, not measured."
-        )
+    if posteriors := study.envelope.posteriors:
+        for count in sorted({posterior.stored_count for posterior in posteriors}):
+            yield (
+                f"The posterior's {count} samples are smoothed. Its tails beyond 1 in {count} are extrapolated, "
+                "not measured."
+            )
         if share := coverage.out_of_range_share:
             yield f"{share:.2%} of the posterior's samples lie outside the envelope, and count as not covered."
         if share := coverage.excluded_share:
@@ -248,6 +268,11 @@ def _simulation_notes(sampler: Sampler, candidate: Assessment, sweeps: list[Swee
         )
     if inert := [sweep.key for sweep in sweeps if not sweep.share]:
         yield f"These variables do not change any margin when swept alone: {', '.join(inert)}."
-    if not study.alternatives and study.keys.candidates:
+    if study.keys.candidates and all(is_rig_override(f"{key}=") for key in study.envelope.keys):
+        yield (
+            "Every variable belongs to the rig, which a scenario cannot change, so a candidate has their medians and "
+            "need not be near the pass/fail boundary. Vary an input or a fault too."
+        )
+    elif not study.alternatives and study.keys.candidates:
         yield "The study has no alternative models (`rivals`), so its candidates test only the pass/fail boundary."
     yield from sampler.notes_on(study.job)

@@ -11,12 +11,12 @@ from twinrig.record.analyses.map import STUDY_MODEL, Candidate, ProposedRun, mod
 from twinrig.schema.rig import is_rig_override
 from twinrig.studies.batch.episodes import Episodes
 from twinrig.studies.envelope import Floats, ParameterSamples
+from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.studies.workdir import write_scenario
 
 FOLDER = "candidates"
-_SHORTLIST = 384
 _CLEAR_DIFFERENCE = 0.25  # of the largest difference in margin between an alternative model and the study's own
 _SEPARATION = 1.0  # the preferred distance between two candidates, in standard deviations
 
@@ -70,7 +70,8 @@ def choose_candidates(sampler: Sampler, simulated: Sequence[Episodes]) -> list[P
     scales = envelope.reference.scales
     rarity = np.linalg.norm((values - envelope.nominal) / scales, axis=1)
     margins = np.concatenate([episodes.margin for episodes in usable])
-    shortlist = _shortlist(np.where(envelope.apply_rules(values).is_usable, margins, np.nan), rarity)
+    margins = np.where(envelope.apply_rules(values).is_usable, margins, np.nan)
+    shortlist = _shortlist(margins, rarity, StageSizes(sampler).shortlist)
     if not len(shortlist):
         return []
     samples = ParameterSamples.of(reset_rig_variables(study, values[shortlist]))
@@ -103,7 +104,7 @@ def choose_candidates(sampler: Sampler, simulated: Sequence[Episodes]) -> list[P
     ]
 
 
-def _shortlist(margins: Floats, rarity: Floats) -> NDArray[np.intp]:
+def _shortlist(margins: Floats, rarity: Floats, size: int) -> NDArray[np.intp]:
     """Return the indices of episodes at graded distances from the boundary, and of the likeliest close to it.
 
     Both sides are needed: a more optimistic model disagrees about a violation, and a more pessimistic one about a pass.
@@ -111,9 +112,9 @@ def _shortlist(margins: Floats, rarity: Floats) -> NDArray[np.intp]:
     parts = [np.zeros(0, np.intp)]
     for is_on_side in (margins < 0, margins >= 0):
         if len(side := np.flatnonzero(np.isfinite(margins) & is_on_side)):
-            nearest = side[np.argsort(np.abs(margins[side]), kind="stable")[: 2 * _SHORTLIST]]
-            parts.append(nearest[np.geomspace(1, len(nearest), _SHORTLIST // 2).astype(int) - 1])
-            parts.append(nearest[np.argsort(rarity[nearest[: _SHORTLIST // 2]], kind="stable")[: _SHORTLIST // 6]])
+            nearest = side[np.argsort(np.abs(margins[side]), kind="stable")[: 2 * size]]
+            parts.append(nearest[np.geomspace(1, len(nearest), size // 2).astype(int) - 1])
+            parts.append(nearest[np.argsort(rarity[nearest[: size // 2]], kind="stable")[: size // 6]])
     return np.unique(np.concatenate(parts))
 
 

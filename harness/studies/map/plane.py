@@ -11,15 +11,13 @@ from twinrig.config.units import Quantity
 from twinrig.record.analyses.map import Overlay, Plane, PlaneAxis, PolicyGrid
 from twinrig.studies.batch.episodes import Episodes
 from twinrig.studies.envelope import Flags, Floats, ParameterSamples
+from twinrig.studies.map.effort import COARSEST_CELLS, StageSizes
 from twinrig.studies.sampler import Sampler
 from twinrig.util.rounding import round_significant
 
 # Takes the rows and columns of some nodes. Returns their margins, and numbers that are positive where they are useful.
 Probe = Callable[[NDArray[np.intp], NDArray[np.intp]], tuple[Floats, Floats]]
 _VIOLATED, _NOT_USEFUL, _ACCEPTED = range(3)
-_COARSEST_CELLS = 16
-_NODES_WITH_ONE_SAMPLE, _NODES_WITH_SEVERAL = 129, 33  # along each axis
-_SAMPLES_PER_NODE = 8
 _PADDING = 0.35  # of the envelope's span, added on each side so that a boundary just outside the envelope is visible
 _OVERLAY_POINTS = 600
 
@@ -42,7 +40,7 @@ def search_grid(size: int, probe: Probe, *, full: bool = False) -> Grid:
     lies between two simulated nodes. An island that fits between the nodes of the coarsest level can be missed.
     """
     grid = Grid(np.zeros((size, size)), np.zeros((size, size)), np.zeros((size, size), bool))
-    stride = 1 if full else 1 << max(((size - 1) // _COARSEST_CELLS).bit_length() - 1, 0)
+    stride = 1 if full else 1 << max(((size - 1) // COARSEST_CELLS).bit_length() - 1, 0)
     lines = np.zeros(0, np.intp)
     while stride:
         coarser, lines = lines, np.unique(np.append(np.arange(0, size, stride), size - 1))
@@ -76,14 +74,13 @@ class PlaneSearch:
     """
 
     def __init__(self, sampler: Sampler, ranked: list[str]) -> None:
-        envelope, given, effort = sampler.envelope, sampler.study.keys.plane, sampler.study.keys.effort
+        envelope, given, sizes = sampler.envelope, sampler.study.keys.plane, StageSizes(sampler)
         keys = [given.x, given.y] if given else sorted(ranked[:2], key=envelope.keys.index)
         self._sampler, self._columns = sampler, [envelope.keys.index(key) for key in keys]
-        is_deterministic = len(envelope.variables) == 2 and not sampler.is_random
-        count = 1 if is_deterministic else effort.repeats or _SAMPLES_PER_NODE
+        count = sizes.samples_per_node
         _, samples = envelope.draw(sampler.rng("plane"), 4 * count)
         self._background = np.vstack([envelope.nominal, samples.values[~samples.is_out_of_range]])[:count]
-        self._size = effort.grid or (_NODES_WITH_ONE_SAMPLE if count == 1 else _NODES_WITH_SEVERAL)
+        self._size = sizes.grid_nodes
         self._x = self._axis_values(self._columns[0], given.x_range if given else None)
         self._y = self._axis_values(self._columns[1], given.y_range if given else None)
 

@@ -13,18 +13,19 @@ from twinrig.sdk.fault import Family
 from twinrig.studies.batch.episodes import OUTCOMES, Episodes
 from twinrig.studies.envelope import Floats, Variable
 from twinrig.studies.map.assessment import Assessment
+from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import Study
 
-_SWEEP_QUANTILES = list(ndtr(np.linspace(-3.09, 3.09, 11)))  # from 0.1% to 99.9%
+_SWEEP_SIGMAS = 3.09  # from 0.1% to 99.9%
 _CORNER_QUANTILES = (0.01, 0.99)
-_MAX_CORNER_VARIABLES, _CORNERS_LISTED = 8, 5
+_CORNERS_LISTED = 5
 _MIN_CELL_EPISODES = 30  # for a cell to count as covered
 _MIN_FAILURES_FOR_SHIFTS = 10
 _FAMILY_PATTERNS = {
     "observation": "detector|noise|miss|false_alarm|sight",
-    "actuation": "latency|delay|gain|limit",
-    "task": "payload|actor|arrival|obstacle|person|forklift|policy",
+    "actuation": r"latency|delay|gain|limit|^policy\.action\.",
+    "task": "payload|actor|arrival|obstacle|person|forklift|policy|^inputs",
 }
 
 
@@ -34,7 +35,8 @@ def sweep_variables(sampler: Sampler) -> list[Sweep]:
     A variable's influence is its largest share of the variation in any one check's margin.
     """
     envelope = sampler.envelope
-    swept = envelope.quantiles(_SWEEP_QUANTILES).T
+    deviates = np.linspace(-_SWEEP_SIGMAS, _SWEEP_SIGMAS, StageSizes(sampler).sweep_points)
+    swept = envelope.quantiles(list(ndtr(deviates))).T
     values = np.tile(envelope.nominal, (*swept.shape, 1))
     for index, column in enumerate(swept):
         values[index, :, index] = column
@@ -61,7 +63,7 @@ def sweep_variables(sampler: Sampler) -> list[Sweep]:
 
 def run_corners(sampler: Sampler, ranked: list[str]) -> CornerCases:
     """Run every combination of low and high values of the most influential variables, ignoring correlations."""
-    envelope, keys = sampler.envelope, ranked[:_MAX_CORNER_VARIABLES]
+    envelope, keys = sampler.envelope, ranked[: StageSizes(sampler).corner_variables]
     columns = [envelope.keys.index(key) for key in keys]
     corners = np.unique(list(itertools.product(*envelope.quantiles(_CORNER_QUANTILES).T[columns])), axis=0)
     values = np.tile(envelope.nominal, (len(corners), 1))

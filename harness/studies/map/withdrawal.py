@@ -29,7 +29,7 @@ def check_manifest_applies(manifest: Manifest, study: Study, runs: Path) -> None
         raise error(
             ("policy_fingerprint",), f"does not match the study's policy, {actual}. Give that policy's manifest."
         )
-    if not study.keys.posterior:
+    if not study.envelope.posteriors:
         raise study.document.error(("posterior",), "is missing, and --manifest needs it. Add the newest posterior.")
     if not ledger_of(runs).is_file():
         raise FileError(f"--runs {runs}: has no ledger to record a withdrawal in. Give the folder of the asset's runs.")
@@ -47,11 +47,16 @@ def withdraw_if_outside(manifest: Manifest, mapped: MapDocument, runs: Path) -> 
         "by": "twinrig map",
         "reason": "; ".join(reasons),
         "posterior_sha256": mapped.envelope.posterior_sha256,
+        **({"posteriors": _list_posteriors(mapped)} if len(mapped.envelope.posteriors or ()) > 1 else {}),
         "manifest_sha256": manifest.sha256,
     }
     with Ledger(ledger_of(runs)) as ledger:
         withdraw(ledger, str(keys.asset_id), entry)
     return entry | {"asset_id": keys.asset_id}
+
+
+def _list_posteriors(mapped: MapDocument) -> str:
+    return ", ".join(f"{owner}: {sha256}" for owner, sha256 in (mapped.envelope.posteriors or {}).items())
 
 
 def _missed_thresholds(manifest: Manifest, mapped: MapDocument) -> Iterator[str]:

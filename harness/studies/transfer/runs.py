@@ -85,6 +85,8 @@ def _match(study: Study, run: Run) -> MatchedRun:
     is_comparable = run.verdict in (Verdict.PASS, Verdict.FAIL) or run.reason_codes == [ReasonCode.WORLD_NOT_DONE]
     if not is_comparable and not (first_trip(run) and run.signals.rows):
         raise _NotComparable(f"it is {run.verdict}: {'; '.join(run.reasons)}")
+    if (plant := run.record.plan.plant) and plant.real_joints:
+        raise _NotComparable(f"it is itself a simulation, apart from {', '.join(plant.real_joints)}")
     if run.source == "simulated":
         raise _NotComparable("it is itself a simulation")
     if orders := run.record.events_of(TestRequest):
@@ -104,6 +106,8 @@ def _match(study: Study, run: Run) -> MatchedRun:
     expected_code = {part.key: part.identity for part in graph.binding.components}
     if identities.get("policy_fingerprint") != expected_code["policy"].fingerprint:
         raise _NotComparable("its policy_fingerprint differs from that of the study's policy")
+    if plant and identities.get("plant_fingerprint") != study.job.plant_fingerprint():
+        raise _NotComparable("its plant differs from that of the study's rig")
     expected = dict(_leaves(graph.scenario.document.tree))
     differing = [
         dotted(path)

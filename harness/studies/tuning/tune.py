@@ -116,6 +116,10 @@ class _Tuner:
         """Run all searches. The scenario file and its fingerprint are filled in when that file is written."""
         problem, study, config, pool = self.problem, self.study, self.config, self.sampler.pool
         pool.simulator(problem.job)  # compile now, so that an error is not wrapped by the optimiser
+        searches = config.seeds + len(self._ablation_groups())
+        evaluations = searches + config.seeds + 1 + (BASELINE in study.policies)
+        trials = searches * config.population * (config.generations + 1)
+        self.sampler.expected_count = trials * config.draws + evaluations * config.evaluation
         optima = [self._search(seed, f"seed {seed + 1} of {config.seeds}") for seed in range(config.seeds)]
         points = np.array([optimum.point for optimum in optima])
         # Selecting on the held-out samples would bias the evaluation of the selected search.

@@ -16,7 +16,7 @@ from twinrig.record.result import RunResult
 from twinrig.runner.options import Options
 from twinrig.schema.rig import is_rig_override, load_rig
 from twinrig.sdk.fault import Fault, RigFault
-from twinrig.sdk.fingerprint import differs_from_stored
+from twinrig.sdk.fingerprint import differs_from_stored, identify
 from twinrig.tools.replay.recording import recorded_scenario, recorded_windows, refuse_if_external, virtual_rig
 from twinrig.tools.replay.scratch import margin_changes, margins_by_name
 from twinrig.util.errors import FileError
@@ -104,6 +104,9 @@ def _caveats(original: Run, graph: RunGraph, options: Options) -> Iterator[str]:
             recorded = identities.get(f"{component.key}_hash", "unknown")
             hashes = f"its hash is {component.identity.code_hash[:12]} and was {recorded[:12]}"
             yield f"the code of the {component.key} has changed since the recording: {hashes}"
+    if rig.plant and "plant_hash" in identities:
+        if differs_from_stored(identities, "plant_hash", identify(rig.plant.component, rig.plant.model.spec)):
+            yield "the model of the plant has changed since the recording"
     if options.overrides:
         yield f"keys were overridden: {', '.join(options.overrides)}"
     if options.rig or (plan.form, plan.realtime) != (rig.form, rig.realtime):

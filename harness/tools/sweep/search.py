@@ -58,6 +58,7 @@ class Search:
     is_out_of_runs: bool = False
     _unsent: dict[float, list[str]] = field(default_factory=dict)  # by level: the axes whose clamp kept it back
     _stop: _Stop | None = None
+    _runs_before_level: int = 0
 
     def __post_init__(self) -> None:
         if self.max_runs is not None and self.max_runs < (least := 2 * len(self.sweep.first_cases)):
@@ -79,6 +80,18 @@ class Search:
         except FileError as error:
             self._stop = _Stop(str(error), USAGE_EXIT_CODE)
 
+    @property
+    def runs_left(self) -> int:
+        """About how many runs remain. Until there is a boundary, it is expected in the last step."""
+        sweep, bracket = self.sweep, self._bracket()
+        levels = 0 if bracket else len(sweep.steps) - len(self.results)
+        near, far = bracket or sweep.steps[-2:]
+        while (middle := sweep.scale.between(near, far)) is not None:
+            levels, far = levels + 1, middle
+        begun = len(self.runs) - self._runs_before_level
+        runs = max(levels * len(sweep.first_cases) - begun, 1)
+        return runs if self.max_runs is None else min(runs, self.max_runs - len(self.runs))
+
     def _levels(self) -> Iterator[float]:
         sweep = self.sweep
         for level in sweep.steps:
@@ -94,6 +107,7 @@ class Search:
 
     def _try(self, level: float, run: Callable[[RunGraph], Run]) -> None:
         cases, results = self.sweep.cases_at(level), []
+        self._runs_before_level = len(self.runs)
         for number, graph in enumerate(cases):
             for _ in range(2):  # a late run is made again, once
                 if self.max_runs is not None and len(self.runs) + len(cases) - number > self.max_runs:

@@ -1,6 +1,7 @@
 """Checks a sweep before anything moves, and builds the runs of each level."""
 
 import dataclasses
+import re
 import secrets
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -144,7 +145,10 @@ def _refuse_safeguard(rig: Rig, key: str, path: KeyPath) -> None:
             return
         case ("axes", str(axis), "configure", str(parameter)):
             try:
-                return rig.axes[axis].check_test_may_set(parameter)
+                # The path is that of a group's first member.
+                for member in rig.keys.groups.get(re.findall(r"[\w-]+", key)[1], [axis]):
+                    rig.axes[member].check_test_may_set(parameter)
+                return
             except ConfigError as error:
                 raise FileError(f"{key} {error}") from None
     raise FileError(f"{key}: a sweep cannot change a real rig's limits or wiring. Sweep it with --as lockstep.")

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from twinrig.record.analyses.map import BaselineComparison, Better, MapDocument
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import CriterionResult, Gap, counted
+from twinrig.release.gate.answer import CriterionResult, Gap, counted, hash_matches, short_hash
 from twinrig.release.gate.episodes import Episodes, Estimate, Rows
 from twinrig.release.gate.evidence_set import EvidenceSet
+from twinrig.release.gate.posteriors import sampled_posteriors
 from twinrig.util.errors import FileError
 
 _DEFAULT_USEFUL_SHARE = 0.5  # required if the study's own threshold is 0
@@ -90,7 +91,7 @@ def _check_study_design(criterion: CriterionResult, mapped: MapDocument) -> None
     if all(conditions.values()):
         faults = ", ".join(fault.name for fault in mapped.faults)
         criterion.add_finding(f"With the faults {faults}, and {counted(mapped.repeats, 'seed')} for each sample")
-    if not mapped.envelope.posterior_sha256:
+    if not sampled_posteriors(mapped):
         what = "a map that samples the posterior, and not only assumed ranges"
         criterion.needs_hardware.append(Gap(what, commands.MAP))
 
@@ -105,6 +106,29 @@ def _check_map_context(evidence: EvidenceSet, criterion: CriterionResult, mapped
         criterion.add_caveat(f"The map does not meet its own study's thresholds: {reason}")
     for note in mapped.notes:
         criterion.add_caveat(f"Note from the map: {note.removesuffix('.')}")
+    if mapped.envelope.posteriors is None:
+        _check_single_posterior(evidence, criterion, mapped)
+    else:
+        _check_posteriors(evidence, criterion, mapped)
+
+
+def _check_posteriors(evidence: EvidenceSet, criterion: CriterionResult, mapped: MapDocument) -> None:
+    """Require that each calibrated axis was mapped with its own posterior."""
+    sampled, fixed = sampled_posteriors(mapped), []
+    assigned = [found for owner, found in sampled.items() if owner not in (mapped.axes or ())]  # with `as`
+    for axis, chosen in evidence.posteriors.items():
+        if chosen and axis in sampled and not hash_matches(chosen, sampled[axis]):
+            what = f"the map applies the posterior {short_hash(sampled[axis])} to {axis}, whose own is"
+            criterion.add_gap(f"{what} {short_hash(chosen)}; correct `posterior` in the study", commands.MAP)
+        elif axis and axis not in sampled and not any(hash_matches(chosen, found) for found in assigned):
+            fixed.append(axis)
+    if fixed and sampled:
+        criterion.add_caveat(f"The map does not sample a posterior of {', '.join(fixed)}: it uses the rig's twin")
+        criterion.needs_hardware.append(Gap(f"a map that samples the posterior of {', '.join(fixed)}", commands.MAP))
+
+
+def _check_single_posterior(evidence: EvidenceSet, criterion: CriterionResult, mapped: MapDocument) -> None:
+    """Check a map from before `envelope.posteriors`, which could sample only one."""
     posterior = mapped.envelope.posterior_sha256
     applied_to = {
         key.split(".")[1]

@@ -80,7 +80,8 @@ def _stayed_within(record: RunFolder, signal: str, low: float, high: float | Non
 
 def _commands_stayed_within(evidence: EvidenceSet, record: RunFolder) -> bool:
     """Whether each command stayed in its granted range. If the manifest lists any, the others must be 0."""
-    ranges = {name: (low.value, high.value) for name, (low, high) in evidence.grant.commands.items()}
+    granted = evidence.grant.commands_by_axis(record.plan.groups)
+    ranges = {name: (low.value, high.value) for name, (low, high) in granted.items()}
     axes = record.plan.authority.axes if record.plan.authority and ranges else []
     return all(
         _stayed_within(record, f"{axis}.command.{field}", *ranges.get(f"{axis}.{field}", (0.0, 0.0)))

@@ -13,7 +13,8 @@ from twinrig.release.gate.inventory import Inventory
 from twinrig.schema.rig import is_rig_override
 from twinrig.util.errors import ConfigError, FileError
 
-_COMPARED_KEYS = ("world", "faults", "seed", "rate", "duration", "checks")  # the policy is compared by its fingerprint
+# The policy is compared by its fingerprint.
+_COMPARED_KEYS = ("world", "inputs", "start", "faults", "seed", "rate", "duration", "checks")
 _Tree = Mapping[str, object]
 
 

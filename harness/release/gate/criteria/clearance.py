@@ -10,12 +10,14 @@ from typing import NamedTuple
 from twinrig.analysis.judge.checks import judge_check
 from twinrig.config.expressions import Expression, parse_condition
 from twinrig.config.units import show
+from twinrig.loop.arrays import port_of
 from twinrig.loop.evaluator import Op
 from twinrig.record.plan import PlannedCheck
 from twinrig.release.gate import commands
 from twinrig.release.gate.answer import CriterionResult
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.map_checks import map_invariants
+from twinrig.release.gate.plants import joints_of
 from twinrig.release.gate.run_evidence import RunEvidence
 from twinrig.util.errors import ConfigError
 
@@ -24,10 +26,10 @@ _UNMEASURED_PARTS = {"seen", "twin", "ahead", "command", "sent"}  # of a signal'
 
 
 class _Limit(NamedTuple):
-    """A lower limit on a clearance signal."""
+    """A lower limit on one or more clearance signals."""
 
     minimum_m: float
-    signal: str
+    signals: tuple[str, ...]
 
 
 class _Condition(NamedTuple):
@@ -37,7 +39,7 @@ class _Condition(NamedTuple):
     if_false: tuple[_Limit, ...] = ()
 
 
-_Operand = str | float | _Condition  # a signal, a constant, or anything else
+_Operand = frozenset[str] | float | _Condition  # the least of some signals, a constant, or anything else
 
 
 def is_measured(signal: str) -> bool:
@@ -55,29 +57,31 @@ def check_clearance(evidence: EvidenceSet, criterion: CriterionResult, required_
         limits = {name: min(limit, mapped[name]) for name, limit in limits.items() if name in mapped}
     name = next((name for name, limit in limits.items() if limit.minimum_m >= required_m - _ROUNDING_M), None)
     if name is None:
+        owner = "plant" if joints_of(evidence) else "world"
         weaker = "".join(f"; {name} requires only {show(limit.minimum_m, 'm')}" for name, limit in limits.items())
         criterion.add_gap(
             f"no check in both the map and the runs enforces a clearance of {show(required_m, 'm')} for the whole "
-            f"run{weaker}. Add `always: world.clearance >= {show(required_m, 'm')}`, with no `between`",
+            f"run{weaker}. Add `always: {owner}.clearance >= {show(required_m, 'm')}`, with no `between`",
             commands.run(evidence.config),
         )
         return
     criterion.add_finding(
         f"The check {name} enforces a clearance of {show(limits[name].minimum_m, 'm')} for the whole run"
     )
-    _report_unchecked_violations(criterion, runs, _Limit(required_m, limits[name].signal))
+    for signal in limits[name].signals:
+        _report_unchecked_violations(criterion, runs, signal, required_m)
 
 
-def _report_unchecked_violations(criterion: CriterionResult, runs: Sequence[RunEvidence], limit: _Limit) -> None:
+def _report_unchecked_violations(criterion: CriterionResult, runs: Sequence[RunEvidence], signal: str, minimum_m: float) -> None:
     """Report each run that passed its own checks although it violated the limit."""
-    expression = f"{limit.signal} >= {limit.minimum_m - _ROUNDING_M!r} m"
+    expression = f"{signal} >= {minimum_m - _ROUNDING_M!r} m"
     check = PlannedCheck(name="minimum_clearance_m", kind="always", expression=expression)
     for run in runs:
-        if not (run.passed and run.record and limit.signal in run.record.running) or run.excuse:
+        if not (run.passed and run.record and signal in run.record.running) or run.excuse:
             continue
         if (result := judge_check(run.record, check)).failed:
             criterion.add_gap(
-                f"{run.title} passed its own checks, but {limit.signal} fell below {show(limit.minimum_m, 'm')} at "
+                f"{run.title} passed its own checks, but {signal} fell below {show(minimum_m, 'm')} at "
                 f"{show(result.first_failed_at_s or 0.0, 's')}. Fix the cause, or waive this run",
                 commands.show(run.path),
                 waivable=False,
@@ -105,7 +109,9 @@ def _whole_run_limits(checks: Iterable[PlannedCheck], units: Mapping[str, str]) 
         except ConfigError:  # a check of the map, on signals that no run records
             continue
         if found := condition.if_true if check.kind == "always" else condition.if_false:
-            limits[check.name] = max(found)
+            highest_m = max(found).minimum_m  # a vector's members each have a limit of their own
+            signals = {signal for limit in found if limit.minimum_m == highest_m for signal in limit.signals}
+            limits[check.name] = _Limit(highest_m, tuple(sorted(signals)))
     return limits
 
 
@@ -114,7 +120,7 @@ def _guarantees(expression: Expression) -> _Condition:
     stack: list[_Operand] = []
     for op, operand in expression.code:
         if op in (Op.CONSTANT, Op.SIGNAL):
-            stack.append(operand if op == Op.CONSTANT else expression.signals[int(operand)])
+            stack.append(operand if op == Op.CONSTANT else frozenset([expression.signals[int(operand)]]))
         elif op < Op.ADD:
             top = stack.pop()
             inner = top if op == Op.NOT and isinstance(top, _Condition) else _Condition()
@@ -126,12 +132,14 @@ def _guarantees(expression: Expression) -> _Condition:
     return stack[0]
 
 
-def _combine(op: Op, left: _Operand, right: _Operand) -> _Condition:
+def _combine(op: Op, left: _Operand, right: _Operand) -> _Operand:
     if isinstance(left, _Condition) and isinstance(right, _Condition):
         if op == Op.AND:
             return _Condition(if_true=left.if_true + right.if_true)
         if op == Op.OR:
             return _Condition(if_false=left.if_false + right.if_false)
+    if op == Op.MIN and isinstance(left, frozenset) and isinstance(right, frozenset):
+        return left | right
     if op in (Op.AT_LEAST, Op.ABOVE):
         return _Condition(_lower_limit(left, right), _lower_limit(right, left))
     if op in (Op.AT_MOST, Op.BELOW):
@@ -140,6 +148,7 @@ def _combine(op: Op, left: _Operand, right: _Operand) -> _Condition:
 
 
 def _lower_limit(greater: _Operand, lesser: _Operand) -> tuple[_Limit, ...]:
-    if isinstance(greater, str) and isinstance(lesser, float) and greater.endswith("clearance"):
-        return (_Limit(lesser, greater),) if is_measured(greater) else ()
-    return ()
+    if not (isinstance(greater, frozenset) and isinstance(lesser, float)):
+        return ()
+    signals = tuple(sorted(name for name in greater if port_of(name).endswith("clearance") and is_measured(name)))
+    return (_Limit(lesser, signals),) if signals else ()

@@ -43,9 +43,9 @@ def check_envelope(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     sources = Counter(str(variable.source) for variable in variables.values())
     listed = "; ".join(f"{source} ({count})" for source, count in sources.items())
     criterion.add_finding(f"Sources of their ranges: {listed}")
-    if posterior := envelope.posterior_sha256:
+    if posterior := ", ".join(map(short_hash, envelope.posterior_hashes)):
         drawn = ", ".join(key for key, variable in variables.items() if variable.distribution == "posterior")
-        criterion.add_finding(f"Sampled jointly from the posterior {short_hash(posterior)}: {drawn or 'no variable'}")
+        criterion.add_finding(f"Sampled jointly from the posterior {posterior}: {drawn or 'no variable'}")
     conditions = {
         "is not joint: it has no correlations, and no posterior": envelope.correlations or posterior,
         "names no modes": envelope.modes,

@@ -8,14 +8,24 @@ from twinrig.release.gate.analysis_evidence import Analysis, files_of, results_o
 from twinrig.release.gate.answer import HARDWARE, IMPORTED, CriterionResult, counted, short_hash, strength, strongest
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.integrity import note_excluded_failures
+from twinrig.release.gate.plants import joints_of
 from twinrig.release.gate.posteriors import axes_measured
 
 _Posterior = Analysis[PosteriorDocument]
 
 
 def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
-    for axis in evidence.posteriors:
+    joints = joints_of(evidence)
+    from_model = [axis for axis, chosen in evidence.posteriors.items() if axis in joints and not chosen]
+    for axis in (axis for axis in evidence.posteriors if axis not in from_model):
         _check_axis(evidence, criterion, axis)
+    if from_model:
+        _require_actuator_calibrations(evidence, criterion, from_model)
+    if joints:
+        criterion.add_caveat(
+            "The plant's masses, geometry and contacts come from its model. No calibration covers them, so only the "
+            "envelope and the runs on the robot do"
+        )
     for analysis in (analysis for analysis in evidence.analyses if analysis.is_unproven):
         criterion.add_finding(
             f"{analysis.path} claims hardware, but counts as imported: its data is not a hardware run in this folder"
@@ -25,6 +35,19 @@ def check_twins(evidence: EvidenceSet, criterion: CriterionResult) -> None:
     for run in (run for run in evidence.inventory.runs if run.failures and run not in evidence.runs):
         if users := [analysis.path for analysis in evidence.analyses if analysis.uses(run)]:
             criterion.add_caveat(f"{run.title} FAILED, and is the data of {' and '.join(users)}: {run.failures[0]}")
+
+
+def _require_actuator_calibrations(evidence: EvidenceSet, criterion: CriterionResult, axes: list[str]) -> None:
+    """A model's armature and friction are assumptions, so such a joint is as uncalibrated as any other axis."""
+    names, command = ", ".join(axes), commands.calibrate(axes[0])
+    criterion.add_gap(
+        f"calibration of {names}: there is no posterior from their own data{evidence.exclusion_hint('posterior')}, "
+        "and a plant's model is not a calibration. Calibrate and validate each actuator alone, under its axis's name, "
+        "on a rig without `plant`",
+        command,
+    )
+    criterion.require_hardware(None, f"a calibration of {names}", command)
+    criterion.require_hardware(None, f"a validation of {names}", commands.validate(axes[0]))
 
 
 def _note_data_of_unknown_asset(evidence: EvidenceSet, criterion: CriterionResult) -> None:

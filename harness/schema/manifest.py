@@ -233,7 +233,7 @@ class Grant(Config):
 
     def commands_by_axis(self, groups: Mapping[str, Sequence[str]]) -> dict[str, tuple[Quantity, Quantity]]:
         """Return `commands` with each group written out. An axis's own entry replaces its group's."""
-        written = {}
+        written: dict[str, tuple[Quantity, Quantity]] = {}
         for name in sorted(self.commands, key=lambda name: name.partition(".")[0] not in groups):
             owner, _, field = name.partition(".")
             written |= {f"{axis}.{field}": self.commands[name] for axis in groups.get(owner, [owner])}

@@ -129,7 +129,10 @@ class Effort(Config):
     """Sample sizes. `draws` is for Monte Carlo sampling, and `rare` for importance sampling."""
 
     draws: Integer = Field(
-        default=DEFAULT_DRAWS, ge=64, le=10**8, description="The number of Monte Carlo episodes for each policy, which the other stages follow."
+        default=DEFAULT_DRAWS,
+        ge=64,
+        le=10**8,
+        description="The number of Monte Carlo episodes for each policy, which the other stages follow.",
     )
     rare: Integer = Field(
         default=4096,

@@ -261,7 +261,9 @@ def _default_metrics(graph: RunGraph) -> dict[str, MetricConfig]:
     if joints := [axis for axis in graph.rig.joints if axis in graph.parts.modes]:
         for name, field in _JOINT_METRICS.items():
             sizes = [f"abs({axis}.{field})" for axis in joints]
-            metrics[name] = MetricConfig(of="max(" + ",\n".join(sizes) + ")" if len(sizes) > 1 else sizes[0], take="greatest")
+            metrics[name] = MetricConfig(
+                of="max(" + ",\n".join(sizes) + ")" if len(sizes) > 1 else sizes[0], take="greatest"
+            )
     return metrics
 
 

@@ -45,7 +45,7 @@ def test_the_coverage_is_the_posteriors_mass_on_the_safe_side(tmp_path):
 
 def test_smoothing_extends_the_tail_beyond_the_stored_samples(tmp_path):
     """The largest stored sample is at 3.29 standard deviations, and a probability of 5e-4 lies beyond it."""
-    deviates = (latency_study(tmp_path, 0.1, 0.01).envelope.posterior.rows[:, 0] - 0.1) / 0.01
+    deviates = (latency_study(tmp_path, 0.1, 0.01).envelope.posteriors[0].rows[:, 0] - 0.1) / 0.01
     assert 4e-4 < np.mean(deviates > 3.3) < 1e-3
     assert 1 < deviates.std() < 1.05
 

@@ -137,7 +137,9 @@ def test_a_cluster_needs_none_of_the_robots_files(tmp_path):
 @pytest.mark.slow
 def test_a_sweep_of_a_group_key_finds_the_boundary_and_estimates_its_time(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "FIRST_LINE_AFTER_S", 0.0)
-    monkeypatch.chdir(write_arm(tmp_path, scenario={"checks": [{"name": "up", "finally": "elbow.position > 0.7 rad"}]}).parent)
+    monkeypatch.chdir(
+        write_arm(tmp_path, scenario={"checks": [{"name": "up", "finally": "elbow.position > 0.7 rad"}]}).parent
+    )
     ends = ("0 N*m", "8 N*m", "--tolerance", "0.5 N*m", "--rig", "arm.rig.yaml", "--as", "sim", "--json")
     result = twinrig("sweep", f"{SCENARIO['name']}.scenario.yaml", "axes.arm.twin.coulomb_friction", *ends)
     found = json.loads(result.stdout)

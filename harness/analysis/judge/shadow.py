@@ -75,7 +75,9 @@ def _clamps(record: RunFolder, planned: PlannedShadow) -> Iterator[EstimatedChec
         is_plant = name == ESTIMATED_PLANT_FAILURE
         if (is_plant or name.endswith(".clamped")) and len(rows := np.flatnonzero(record.running[estimate])):
             yield EstimatedCheck(
-                name="the simulation of the plant" if is_plant else f"the rig's limits on {name.removesuffix('.clamped')}",
+                name="the simulation of the plant"
+                if is_plant
+                else f"the rig's limits on {name.removesuffix('.clamped')}",
                 expression=f"{name} == 0",
                 failed=True,
                 first_failed_at_s=record.running.row(rows[0])["time"],

@@ -151,9 +151,7 @@ def grants_modes(grant: Grant, rig: Rig, modes: Mapping[str, Mode]) -> bool:
     """Whether the grant lists the outermost command of each axis's mode, or lists no commands at all."""
     outermost = {axis: ("kp", "kd") if mode == Mode.IMPEDANCE else (mode.name.lower(),) for axis, mode in modes.items()}
     listed = grant.commands_by_axis(rig.keys.groups)
-    return not listed or all(
-        any(f"{axis}.{field}" in listed for field in fields) for axis, fields in outermost.items()
-    )
+    return not listed or all(any(f"{axis}.{field}" in listed for field in fields) for axis, fields in outermost.items())
 
 
 def describe_grant(manifest: Manifest, grant: Grant) -> dict[str, object]:

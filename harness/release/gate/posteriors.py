@@ -24,9 +24,9 @@ def axes_measured(inventory: Inventory, analysis: AnyAnalysis) -> set[str]:
 def sampled_posteriors(mapped: MapDocument) -> dict[str, str]:
     """Return the hashes that bind a map, by axis or assigned key. An axis that the policy does not command has none."""
     if mapped.envelope.posteriors is None:  # a map without any, or from before maps could have several
-        return {UNNAMED_AXIS: found for found in mapped.envelope.posterior_hashes}
+        return {UNNAMED_AXIS: found} if (found := mapped.envelope.posterior_sha256) else {}
     others = set(mapped.axes or ()) - set(mapped.policy_axes or ())
-    return {owner: found for owner, found in mapped.envelope.posteriors.items() if owner not in others}
+    return {owner: digest for owner, digest in mapped.envelope.posteriors.items() if owner not in others}
 
 
 def choose_posteriors(config: ManifestConfig, inventory: Inventory) -> dict[str, str | None]:

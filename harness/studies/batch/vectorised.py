@@ -21,7 +21,7 @@ from twinrig.loop.program import RUN_ROWS, Program
 from twinrig.models.foreign.fmu_native import FmuNative
 from twinrig.schema.scenario import Scenario
 from twinrig.sdk.fault import RigFault
-from twinrig.studies.batch.job import Reduction, SimulationJob
+from twinrig.studies.batch.job import Reduction, SimulationJob, SweptParameter
 from twinrig.studies.batch.reductions import END_TIME_ROW, add_reductions, result_row
 from twinrig.studies.envelope import Floats
 from twinrig.util.errors import ConfigError
@@ -93,7 +93,8 @@ def _fit_row(values: tuple[float, float, float], rows: tuple[float, float, float
         fits.append(_Fit(power, slope, rows[0] ** outer - slope * values[0] ** power, outer))
     errors = [abs(float(fit.at(np.array(values[1]))) - rows[1]) for fit in fits]
     # The simplest that is right but for rounding. If the middle point is an end, they all are.
-    return next((fit for fit, error in zip(fits, errors, strict=True) if error <= min(errors) + 1e-14 * abs(rows[1])), fits[0])
+    enough = min(errors) + 1e-14 * abs(rows[1])
+    return next((fit for fit, error in zip(fits, errors, strict=True) if error <= enough), fits[0])
 
 
 class BatchSimulator:
@@ -120,9 +121,14 @@ class BatchSimulator:
         }
         self._unread_faults = [f"fault.{name}" for name in nominal.unread_faults()]
         self._nominal_rows = nominal.program.first_values()
-        self._fits = [self._probe(index) for index in range(len(job.parameters))]
-        # Queues and delay lines are sized when the graph is built, so build it with the values that need most memory.
-        self._sizing_values = [self._value_needing_most_memory(index) for index in range(len(job.parameters))]
+        self._fits, self._sizing_values = list[dict[str, _Fit]](), []
+        for index, parameter in enumerate(job.parameters):
+            at_low, at_high = self._program_with(index, parameter.low), self._program_with(index, parameter.high)
+            self._fits.append(self._probe(parameter, at_low, at_high))
+            # Queues and delay lines are sized when the graph is built, so build it with the values that need most.
+            programs = {parameter.low: at_low, parameter.high: at_high}
+            largest = max(programs, key=lambda value: programs[value].size)
+            self._sizing_values.append(largest if programs[largest].size > nominal.program.size else parameter.nominal)
         lane_bytes = job.to_graph(self._sizing_values, logs=False).program.size
         most = _LANES_OF_NATIVE_PLANT if nominal.program.has_native_code else LANES
         self._lanes = int(np.clip(_MAX_INSTANCE_BYTES // lane_bytes, 1, most))
@@ -153,15 +159,9 @@ class BatchSimulator:
         values[index] = value
         return self._job.to_graph(values, logs=False).program
 
-    def _value_needing_most_memory(self, index: int) -> float:
-        parameter = self._job.parameters[index]
-        values = (parameter.nominal, parameter.low, parameter.high)
-        return max(values, key=lambda value: self._program_with(index, value).size)
-
-    def _probe(self, index: int) -> dict[str, _Fit]:
+    def _probe(self, parameter: SweptParameter, at_low: Program, at_high: Program) -> dict[str, _Fit]:
         """Return a fit for each row that the parameter affects."""
-        parameter, nominal = self._job.parameters[index], self._nominal_rows
-        at_low, at_high = self._program_with(index, parameter.low), self._program_with(index, parameter.high)
+        nominal = self._nominal_rows
         low, high = at_low.first_values(), at_high.first_values()
         if not low.keys() == high.keys() == nominal.keys():
             raise NotVectorisable(f"{parameter.key} changes the structure of the run graph")

@@ -104,9 +104,9 @@ def _caveats(original: Run, graph: RunGraph, options: Options) -> Iterator[str]:
             recorded = identities.get(f"{component.key}_hash", "unknown")
             hashes = f"its hash is {component.identity.code_hash[:12]} and was {recorded[:12]}"
             yield f"the code of the {component.key} has changed since the recording: {hashes}"
-    if rig.plant and "plant_hash" in identities:
-        if differs_from_stored(identities, "plant_hash", identify(rig.plant.component, rig.plant.model.spec)):
-            yield "the model of the plant has changed since the recording"
+    plant = identify(rig.plant.component, rig.plant.model.spec) if rig.plant and "plant_hash" in identities else None
+    if plant and differs_from_stored(identities, "plant_hash", plant):
+        yield "the model of the plant has changed since the recording"
     if options.overrides:
         yield f"keys were overridden: {', '.join(options.overrides)}"
     if options.rig or (plan.form, plan.realtime) != (rig.form, rig.realtime):

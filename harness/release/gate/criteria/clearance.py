@@ -72,7 +72,9 @@ def check_clearance(evidence: EvidenceSet, criterion: CriterionResult, required_
         _report_unchecked_violations(criterion, runs, signal, required_m)
 
 
-def _report_unchecked_violations(criterion: CriterionResult, runs: Sequence[RunEvidence], signal: str, minimum_m: float) -> None:
+def _report_unchecked_violations(
+    criterion: CriterionResult, runs: Sequence[RunEvidence], signal: str, minimum_m: float
+) -> None:
     """Report each run that passed its own checks although it violated the limit."""
     expression = f"{signal} >= {minimum_m - _ROUNDING_M!r} m"
     check = PlannedCheck(name="minimum_clearance_m", kind="always", expression=expression)

@@ -82,7 +82,7 @@ def test_a_map_is_bound_to_each_of_its_posteriors(tmp_path):
     recalibrated = gate(finished, posterior_sha256=hashes | {"elbow": "f" * 64})
     assert any(one.kind == "map" and "another posterior" in one.reason for one in recalibrated.excluded)
     mapped(arm="shoulder")
-    assert f"applies the posterior {hashes['shoulder'][:8]}" in gap_texts(gate(finished).missing)
+    assert "applies the posterior of shoulder to elbow" in gap_texts(gate(finished).missing)
     mapped(shoulder="shoulder")
     assert "a map that samples the posterior of elbow" in gap_texts(gate(finished).needs_hardware)
 
@@ -158,7 +158,7 @@ def test_a_joint_is_not_analysed_as_a_lone_axis():
         ("calibrate", "elbow.twin.yaml", finished.path, "--out", "posterior.json"),
         ("track", POSTERIOR, finished.path, "--axis", "elbow", "--out", "track.json"),
         ("suggest", POSTERIOR, "--rig", "arm.rig.yaml", "--axis", "elbow", "--out", "next.scenario.yaml"),
-        ("measure", "--rig", "arm.rig.yaml", "--as", "lockstep", "--axis", "elbow"),
+        ("measure", "arm.rig.yaml", "--as", "lockstep", "--axis", "elbow"),
     ):
         result = twinrig(*words)
         assert result.exit_code == 2 and "elbow as a joint of a plant" in result.output, result.output

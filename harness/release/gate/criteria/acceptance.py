@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from twinrig.record.analyses.map import BaselineComparison, Better, MapDocument
 from twinrig.release.gate import commands
-from twinrig.release.gate.answer import CriterionResult, Gap, counted, hash_matches, short_hash
+from twinrig.release.gate.answer import CriterionResult, Gap, counted, hash_matches
 from twinrig.release.gate.episodes import Episodes, Estimate, Rows
 from twinrig.release.gate.evidence_set import EvidenceSet
 from twinrig.release.gate.posteriors import sampled_posteriors
@@ -117,9 +117,16 @@ def _check_posteriors(evidence: EvidenceSet, criterion: CriterionResult, mapped:
     sampled, fixed = sampled_posteriors(mapped), []
     assigned = [found for owner, found in sampled.items() if owner not in (mapped.axes or ())]  # with `as`
     for axis, chosen in evidence.posteriors.items():
-        if chosen and axis in sampled and not hash_matches(chosen, sampled[axis]):
-            what = f"the map applies the posterior {short_hash(sampled[axis])} to {axis}, whose own is"
-            criterion.add_gap(f"{what} {short_hash(chosen)}; correct `posterior` in the study", commands.MAP)
+        # An axis without a calibration is a gap in question 3. A load motor may share the twin of a mapped axis.
+        others = [
+            other
+            for other, found in (mapped.envelope.posteriors or {}).items()
+            if other != axis and other in (mapped.axes or ()) and hash_matches(chosen, found)
+            if evidence.posteriors.get(other) or axis not in sampled
+        ]
+        if others:
+            what = f"the map applies the posterior of {axis} to {' and '.join(others)}"
+            criterion.add_gap(f"{what}; correct `posterior` in the study", commands.MAP)
         elif axis and axis not in sampled and not any(hash_matches(chosen, found) for found in assigned):
             fixed.append(axis)
     if fixed and sampled:

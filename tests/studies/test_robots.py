@@ -15,6 +15,7 @@ from twinrig.studies.batch.simulator import Simulator
 from twinrig.studies.map.build import make_map
 from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.sampler import Sampler
+from twinrig.studies.study import load_study
 from twinrig.studies.tuning.tune import tune_policy
 
 POSTERIOR = str(SAMPLES / "calibration-1" / "posterior.json")
@@ -75,6 +76,17 @@ def test_the_members_of_a_group_draw_independently(tmp_path):
     assert abs(np.corrcoef(shoulder, elbow)[0, 1]) < 0.06 and elbow.std() == pytest.approx(shoulder.std(), rel=0.1)
 
 
+def test_a_check_on_a_posteriors_band_does_not_prevent_sampling_it(tmp_path):
+    rig = {"plant": None, "groups": {}, "axes": {"wheel": DRIVE | {"node": 1, "twin": {"posterior": POSTERIOR}}}}
+    checks = [{"name": "twin", "follows_twin": "wheel.velocity", "band": "posterior"}]
+    checks += [{"name": "slow", "always": "wheel.velocity < 5 rad/s"}]
+    policy = {"kind": "profile", "axis": "wheel", "command": "velocity", "step": {"to": "2 rad/s"}}
+    path = write_arm(tmp_path, rig, {"policy": policy, "inputs": {}, "faults": [], "checks": checks}, envelope={})
+    rig_file = tmp_path / "arm.rig.yaml"
+    rig_file.write_text(rig_file.read_text().replace('"plant": null,', ""))
+    assert "axes.wheel.twin.inertia" in load_study(path).envelope.keys
+
+
 @pytest.mark.slow
 def test_a_posterior_that_a_twin_names_is_sampled_and_recorded(tmp_path):
     elbow = DRIVE | {"node": 2, "twin": {"posterior": POSTERIOR}}
@@ -114,6 +126,31 @@ def test_tuning_finds_the_least_torque_that_still_lifts_the_arm(tmp_path):
     assert lines[0].split()[3] == lines[-1].split()[0] == str(tuning.episode_count)
     scenario, rig = tmp_path / "out" / tuning.scenario_file, tmp_path / "arm.rig.yaml"
     assert twinrig("run", scenario, "--rig", rig, "--as", "sim", "--runs", tmp_path / "runs").exit_code == 0
+
+
+HOLD = """import twinrig
+
+@twinrig.policy(
+    parameters={"kp": "N*m/rad"},
+    reads={"q": ("rad", 2), "speed": ("rad/s", 2)},
+    writes={"torque": ("N*m", 2)},
+    connect={"q": "arm.seen.position", "speed": "arm.seen.velocity", "torque": "arm.command.torque"},
+)
+def hold(inputs, outputs, gains, state, clock):
+    for joint in range(2):
+        outputs.torque[joint] = gains.kp * (0.6 - inputs.q[joint]) - inputs.speed[joint]
+"""
+
+
+@pytest.mark.slow
+def test_a_compiled_policy_with_array_ports_is_tuned_in_batches(tmp_path):
+    (tmp_path / "hold.py").write_text(HOLD)
+    scenario = {"policy": {"kind": "./hold.py:hold", "kp": "30 N*m/rad"}, "inputs": {}}
+    tune = {"parameters": {"policy.kp": ["2 N*m/rad", "40 N*m/rad"]}, "reserves": {"raised": "0.02 rad"}}
+    tune |= {"draws": 16, "tail": 0.2, "population": 5, "generations": 3, "seeds": 1, "evaluation": 64}
+    tuning = tune_policy(arm_study(tmp_path, scenario=scenario, tune=tune | {"ablation": "none"}), tmp_path / "out")
+    assert tuning.passed and 5 < tuning.parameters["policy.kp"].value < 30
+    assert "one at a time" not in "".join(tuning.notes)
 
 
 @pytest.mark.slow

@@ -315,7 +315,8 @@ def onnx_dock(file, gain):
 
 
 def test_a_safe_onnx_policy_is_not_refused_for_its_open_loop_estimate():
-    policy = onnx_dock("dock.onnx", 2.5)
+    # A network that is compiled into the tick would be copied, and estimated in closed loop.
+    policy = onnx_dock("dock.onnx", 2.5).replace("{", "{runtime: onnxruntime, ", 1)
     replace("dock.scenario.yaml", "{kind: ./dock.py:dock, gain: 2.5 1/s}", policy)
     shadow = f"extends: dock.scenario.yaml\nname: shadow\npolicy: {onnx_dock('slow.onnx', 0.7)}\nshadow: {policy}\n"
     Path("shadow.scenario.yaml").write_text(shadow)

@@ -322,6 +322,9 @@ class PlannedEffect(WithExpressions):
     expect: str
 
 
+ESTIMATED_PLANT_FAILURE = "plant_failure"  # in `estimated`: not 0 once the simulation of a shadow's plant has failed
+
+
 class PlannedShadow(Stored):
     candidate_fingerprint: str
     incumbent_fingerprint: str

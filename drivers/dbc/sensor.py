@@ -9,7 +9,6 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from twinrig.drivers.dbc.config import DbcDeviceConfig
 from twinrig.sdk import (
-    MEASURANDS,
     NO_INDEX,
     SHAFT,
     Block,
@@ -19,8 +18,6 @@ from twinrig.sdk import (
     IdClaim,
     Identifier,
     Link,
-    Measurands,
-    MeasurandSlots,
     Queue,
     Record,
     Sensor,
@@ -32,6 +29,7 @@ from twinrig.sdk import (
     block,
     floats_at,
     frame_at,
+    signal_inputs,
 )
 from twinrig.sdk.messages.keys import Number
 from twinrig.sdk.messages.packing import (
@@ -48,10 +46,9 @@ from twinrig.sdk.messages.packing import (
 from twinrig.sdk.messages.pages import MuxedMessage, PageBuilder, as_tables, check_frames_fit
 
 _MAX_SIGNALS = 32
-_MEASURAND_COUNT = len(MEASURANDS)
 
 
-class _DecoderParameters(Record):
+class _Parameters(Record):
     signal_count: float
 
 
@@ -63,7 +60,7 @@ class _DecoderState(RollingCounters):
 def decode(
     _: Record,
     sensor: SensorOutputs,
-    params: _DecoderParameters,
+    params: _Parameters,
     state: _DecoderState,
     clock: Clock,
     frames: Queue,
@@ -81,21 +78,21 @@ def decode(
         sensor.sample_time, state.had = clock.now_s, 0.0
 
 
-@block(state=COUNTERS | {f"slot_{index}": 0.0 for index in range(_MAX_SIGNALS + 1)})
+@block(state=COUNTERS | {f"slot_{index}": 0.0 for index in range(_MAX_SIGNALS)})
 def emulate(
-    actual: Measurands,
+    actual: Record,
     _: Record,
-    params: MeasurandSlots,
+    params: _Parameters,
     state: RollingCounters,
     clock: Clock,
     frames: Queue,
     pages: Values,
     fields: Values,
 ) -> None:
-    """Send one sample. Values that the sensor does not measure go to a spare slot."""
+    """Send one sample."""
     slots = slots_of(state)
-    for index in range(_MEASURAND_COUNT):
-        slots[int(floats_at(address_of(params))[index])] = floats_at(address_of(actual))[index]
+    for index in range(int(params.signal_count)):
+        slots[index] = floats_at(address_of(actual))[index]
     for index in range(page_count(pages)):
         if page_at(pages, index).is_sent:
             push_page(frames, clock.now_ns, FrameClass.OTHER, NO_INDEX, page_at(pages, index), fields, slots, state)
@@ -104,6 +101,11 @@ def emulate(
 @cache
 def _decoder(signals: tuple[str, ...]) -> Block:
     return dataclasses.replace(decode, writes=(*signals, *decode.writes))
+
+
+@cache
+def _emulator(count: int) -> Block:
+    return dataclasses.replace(emulate, reads=signal_inputs(count))
 
 
 class DbcSensor(Sensor, DbcDeviceConfig):
@@ -142,12 +144,11 @@ class DbcSensor(Sensor, DbcDeviceConfig):
         return IdClaim([page.ids for page in self._pages])
 
     def blocks(self) -> SensorBlocks:
-        return SensorBlocks(_decoder(tuple(self.signals)), emulate, self._units, as_tables(self._pages))
+        names = tuple(self.signals)
+        return SensorBlocks(_decoder(names), _emulator(len(names)), self._units, as_tables(self._pages))
 
     def constants(self) -> Mapping[str, float]:
-        names = list(self.signals)
-        slots = {f"{name}_slot": names.index(name) if name in names else _MAX_SIGNALS for name in MEASURANDS}
-        return {"signal_count": len(names), **slots}
+        return {"signal_count": len(self.signals)}
 
     def traffic(self) -> list[Traffic]:
         return [Traffic(page.blank, 1 / self.period, from_drive=True) for page in self._pages if page.row["is_sent"]]

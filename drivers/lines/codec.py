@@ -9,14 +9,11 @@ from twinrig.drivers.decimals import LARGEST_PRINTED, POINT, print_decimal, read
 from twinrig.drivers.links.hex_text import CR, LF
 from twinrig.sdk import (
     MAX_FRAME_BYTES,
-    MEASURANDS,
     NO_INDEX,
     Array,
     Clock,
     Frame,
     FrameClass,
-    Measurands,
-    MeasurandSlots,
     Port,
     Queue,
     Record,
@@ -46,7 +43,6 @@ class Token(IntEnum):
 SPACE, TAB = b" \t"
 _TILDE, _QUESTION = b"~?"
 _ROW = 4
-_MEASURAND_COUNT = len(MEASURANDS)
 _DECIMALS = 5
 _SYNCHRONISED = 0  # in `port.framing`: whether the next byte is known to start a line
 
@@ -134,20 +130,14 @@ def _print_number(frame: Frame, value: float) -> None:
 
 
 @block
-def emulate(
-    actual: Measurands, _o: Record, params: MeasurandSlots, _s: Record, clock: Clock, frames: Queue, pattern: Values
-) -> None:
+def emulate(actual: Record, _o: Record, _p: Record, _s: Record, clock: Clock, frames: Queue, pattern: Values) -> None:
     """Print one sample."""
     frame, rows = push_frame(frames, clock.now_ns, 0, 0, FrameClass.OTHER, NO_INDEX), values_of(pattern)
     for row in range(0, pattern.count, _ROW):
         if rows[row] >= 0:
             append_byte(frame, int(rows[row]))
             continue
-        value = 0.0
-        if rows[row] == Token.NUMBER:
-            for index in range(_MEASURAND_COUNT):
-                if rows[row + 1] == floats_at(address_of(params))[index]:
-                    value = floats_at(address_of(actual))[index]
+        value = floats_at(address_of(actual))[int(rows[row + 1])] if rows[row] == Token.NUMBER else 0.0
         value /= rows[row + 2]
         _print_number(frame, value % abs(rows[row + 3] / rows[row + 2]) if rows[row + 3] else value)
     if frame.length == MAX_FRAME_BYTES:  # the line was truncated, so it must not end in a number

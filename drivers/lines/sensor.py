@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Self
 
@@ -11,7 +10,6 @@ from pydantic import Field, model_validator
 from twinrig.drivers.lines import codec
 from twinrig.sdk import (
     MAX_FRAME_BYTES,
-    MEASURANDS,
     SHAFT,
     Block,
     Config,
@@ -25,6 +23,7 @@ from twinrig.sdk import (
     SensorBlocks,
     Traffic,
     Unit,
+    signal_inputs,
 )
 
 _TYPICAL_NUMBER_BYTES = 9
@@ -64,6 +63,11 @@ class Column(Config):
 @cache
 def _decoder(signals: tuple[str, ...]) -> Block:
     return dataclasses.replace(codec.decode, writes=(*signals, *codec.decode.writes))
+
+
+@cache
+def _emulator(count: int) -> Block:
+    return dataclasses.replace(codec.emulate, reads=signal_inputs(count))
 
 
 class LineSensor(Sensor):
@@ -120,11 +124,8 @@ class LineSensor(Sensor):
         return FramingPair(codec.LINES, codec.LINES)
 
     def blocks(self) -> SensorBlocks:
-        return SensorBlocks(_decoder(tuple(self._signals)), codec.emulate, self._signals, [self._pattern()])
-
-    def constants(self) -> Mapping[str, float]:
-        names = list(self._signals)
-        return {f"{name}_slot": names.index(name) if name in names else -1 for name in MEASURANDS}
+        names = tuple(self._signals)
+        return SensorBlocks(_decoder(names), _emulator(len(names)), self._signals, [self._pattern()])
 
     def traffic(self) -> list[Traffic]:
         length = min(len(self._pattern()) + (_TYPICAL_NUMBER_BYTES - 1) * len(self.columns) + 1, MAX_FRAME_BYTES)

@@ -85,7 +85,10 @@ class RunGraph:
         fault = placed.fault
         if fault.injection_point is InjectionPoint.SENSOR:
             altered = [AxisRows(axis).seen.row(getattr(fault, "signal", "velocity")) for axis in placed.axes]
+            if placed.signals and self.rig.served_sensors:
+                return None
             altered += map(seen_signal, placed.signals)
+            altered += [seen_signal(name) for name, one in self.rig.suppliers.items() if one.signal in placed.signals]
             return [signal for signal in altered if signal in self._signals_read]
         if (
             not isinstance(fault, LinkFault)
@@ -272,8 +275,9 @@ def _members_used(scenario: Scenario, rig: Rig, named: Iterable[str], commanded:
     A plant's joints move each other, so a scenario that uses the plant or one of them uses all.
     """
     owners = {name.partition(".")[0] for name in named}
-    if {*owners, *commanded} & {"plant", *rig.joints}:
-        owners |= set(rig.joints)
+    owners |= {supplier.sensor for supplier in map(rig.supplier_of, named) if supplier}
+    if {*owners, *commanded} & {"plant", *rig.joints, *rig.served_sensors}:
+        owners |= {*rig.joints, *rig.served_sensors}
     for name in owners & rig.axes.keys() - set(commanded):
         if rig.axes[name].role == "served":
             raise scenario.document.error(

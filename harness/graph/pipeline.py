@@ -19,6 +19,7 @@ from twinrig.graph.control.components import BoundComponent
 from twinrig.graph.control.policy_clock import POLICY_CLOCK, POLICY_DUE
 from twinrig.graph.emulation import twins
 from twinrig.graph.emulation.wiring import measured_rows, plant_behind, wire_emulated_link, wire_simulated
+from twinrig.graph.external import served_sensors
 from twinrig.graph.external.links import ExternalLink, ForwardedLink, GatewayLink, ObservedLink, ServedLink
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.overrides import OverrideWiring
@@ -27,7 +28,7 @@ from twinrig.graph.link import wiring as link_wiring
 from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, direct_link_name, link_name_of, make_link, served_link_name
-from twinrig.graph.plant import prediction, real_joint, remote
+from twinrig.graph.plant import prediction, real_joint, remote, supplied
 from twinrig.graph.plant.wiring import PlantRows, PlantWiring
 from twinrig.graph.steps import wiring as steps
 from twinrig.loop.axis import Activity, Mode
@@ -145,7 +146,7 @@ def wire_tick(
     axes_on = {link: [axes[name] for name in names if name in axes] for link, names in members.items()}
     faults = FaultWiring(program, rig, binding.faults, binding.seed)
     overrides, buses = OverrideWiring(program, rig, binding.faults), RestBusWiring(program, rig, binding.buses)
-    external_links = _make_external_links(program, rig, binding, links, axes_on)
+    external_links = _make_external_links(program, rig, binding, links, axes_on, members)
     external_axes = {axis.name for link in external_links.values() for axis in link.axes}
     start = binding.scenario.keys.start if binding.scenario else None
     pipelines = {
@@ -161,7 +162,12 @@ def wire_tick(
 
     # 2. Simulated and served drives, and the feedback from every link.
     def read_link(link: HostLink) -> None:
-        pipelines[link.name].wire_feedback()
+        served = [name for name in members[link.name] if name in rig.served_sensors]
+        for name in served:
+            served_sensors.wire_sending(program, rig, name, faults, link.arrived)
+        seen_frames = pipelines[link.name].wire_feedback()
+        for name in served:
+            served_sensors.wire_seen(program, rig, name, seen_frames)
         for name in (name for name in members[link.name] if name in rig.sensors):
             replaced[name] = sensors.wire_sensor(program, rig, name, link)
 
@@ -176,10 +182,11 @@ def wire_tick(
     real_joint.wire_real_joints(program, rig, plant, list(axes))
     plant.close()
     plant_mailbox = _wire_plant_elsewhere(program, rig, axes) if binding.scenario and not plant else None
+    supplied.wire_measured_signals(program, rig, replaced)
     _emulate_instruments(program, rig, instrument_mailboxes, in_lockstep=False)
     for name, mailbox in instrument_mailboxes.items():
         instruments.wire_instrument(program, rig, name, mailbox)
-    limited_signals = wire_sensor_limits(program, rig, replaced)
+    limited_signals = wire_sensor_limits(program, rig, replaced, _supplied_inputs(rig, binding))
     overrides.count()
 
     # 3. Reference sensors, sensor faults, monitors and predictions.
@@ -255,6 +262,13 @@ def _wire_plant_elsewhere(program: Program, rig: Rig, axes: Collection[str]) -> 
     return None
 
 
+def _supplied_inputs(rig: Rig, binding: ScenarioBinding) -> list[LimitedSignal]:
+    """Return a signal of each sensor that supplies the policy. A robot must not go on with its last sample."""
+    read = [signal for part in binding.components if part.key != "shadow" for signal in part.inputs.values()]
+    fields = {supplier.sensor: supplier.field for supplier in map(rig.supplier_of, reversed(read)) if supplier}
+    return [LimitedSignal(*item) for item in fields.items()]
+
+
 def _is_predicted_by_plant(rig: Rig, axis: str) -> bool:
     return bool(rig.plant) and axis in rig.joints and not (rig.plant and axis in rig.plant.real)
 
@@ -284,18 +298,22 @@ def _make_external_links(
     binding: ScenarioBinding,
     links: Mapping[str, HostLink],
     axes_on: Mapping[str, list[AxisWiring]],
+    members: Mapping[str, list[str]],
 ) -> dict[str, ExternalLink]:
     """Return the externally commanded links. twinrig drives a gateway's axis itself unless the policy is external."""
     external, external_links = external_of(binding.scenario), dict[str, ExternalLink]()
     numbers = itertools.count(len(links))  # of the links to the controller
     for name, axes in axes_on.items():
-        role = rig.axes[axes[0].name].role if axes else "driven"
+        first = members[name][0]
+        role = rig.axes[axes[0].name].role if axes else "served" if rig.is_served(first) else "driven"
         if role == "observed":
             external_links[name] = ObservedLink(program, rig, external, links[name], axes)
         elif role == "served":
-            external_links[name] = ServedLink(program, rig, external, links[name], axes, next(numbers))
+            far = str(rig.members[first].link)
+            external_links[name] = ServedLink(program, rig, external, links[name], axes, far, next(numbers))
         elif role == "gateway" and external and axes[0].name in binding.modes:
-            external_links[name] = GatewayLink(program, rig, external, links[name], axes, next(numbers))
+            far = str(rig.axes[axes[0].name].controller_link)
+            external_links[name] = GatewayLink(program, rig, external, links[name], axes, far, next(numbers))
     return external_links
 
 
@@ -389,8 +407,11 @@ class _LinkPipeline:
     def _forwarded(self) -> ForwardedLink | None:
         return self.external if isinstance(self.external, ForwardedLink) else None
 
-    def wire_feedback(self) -> None:
-        """Decode the feedback before the faults for limits and checks, and after the faults for the policy."""
+    def wire_feedback(self) -> Memory:
+        """Decode the feedback before the faults for limits and checks, and after the faults for the policy.
+
+        Return the frames that have passed the faults.
+        """
         program, link = self.program, self.link
         link_wiring.wire_receive(program, self.rig, link)
         self._bus.read(link.arrived)
@@ -398,12 +419,12 @@ class _LinkPipeline:
         for axis in self.axes:
             axis.decode_feedback(link.arrived, override=override, link=link)
         if self.faults.faults_on(link, "feedback") or self._forwarded:
-            self._wire_faulted_feedback()
-            return
+            return self._wire_faulted_feedback()
         if self.logs:
             link_wiring.wire_feedback_log(program, link, link.arrived)
         for axis in self.axes:
             axis.convert_feedback(axis.rows.drive, seen=True)
+        return link.arrived
 
     def wire_commands(self, modes: Mapping[str, Sequence[Mode]]) -> None:
         """Send the commands, unless the link is only observed, and decode what was on the wire."""
@@ -417,7 +438,7 @@ class _LinkPipeline:
             if self.external:
                 self.external.complete_sent(axis)
 
-    def _wire_faulted_feedback(self) -> None:
+    def _wire_faulted_feedback(self) -> Memory:
         program, link = self.program, self.link
         faulted, seen = program.queue(link.capacity), program.queue(link.capacity)
         program.add(link.label("copy"), transport.copy_frames, memories=[link.arrived, faulted])
@@ -433,6 +454,7 @@ class _LinkPipeline:
             axis.decode_feedback(seen, seen=True)
         if self._forwarded:
             self._forwarded.forward_feedback(seen)
+        return seen
 
     def _wire_sending(self, modes: Mapping[str, Sequence[Mode]]) -> None:
         link, forwarded = self.link, self._forwarded

@@ -1,9 +1,11 @@
 """Checks of what a scenario and a rig each allow, but cannot do together."""
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from twinrig.config.document import suggest
+from twinrig.config.expressions import names_in
 from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.emulation import wiring
@@ -14,7 +16,7 @@ from twinrig.graph.reduction import reduction_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import REARM
 from twinrig.sdk.fault import InjectionPoint, RigFault
-from twinrig.util.errors import ConfigError
+from twinrig.util.errors import ConfigError, KeyPath
 
 if TYPE_CHECKING:
     from twinrig.graph.build import RunGraph
@@ -83,13 +85,27 @@ def _check_robot(graph: "RunGraph") -> None:
     for name in rig.plant.real if rig.plant and set(rig.joints) & parts.modes.keys() else ():
         if name not in parts.modes:
             raise document.error((), f"must command the real joint {name}, or the plant's load would not reach it.")
-    for part in graph.binding.components:
-        for field, signal in part.inputs.items() if not any(map(rig.is_in_plant, parts.axes)) else ():
-            if signal.startswith("plant."):
-                problem = (
-                    f"reads {signal}, which nothing on the bench {rig.name} measures. Add a sensor that supplies it."
-                )
-                raise document.error((*part.path, *part.spec.key_of(field)), problem)
+    if rig.is_real_robot:
+        _check_supplied(graph)
+
+
+def _check_supplied(graph: "RunGraph") -> None:
+    """Refuse to arm a real robot for a scenario that reads a signal of the plant that no sensor measures."""
+    scenario, rig = graph.scenario, graph.rig
+    readers: list[tuple[KeyPath, Iterable[str]]] = [
+        ((*part.path, *part.spec.key_of(field)), [signal])
+        for part in graph.binding.components
+        for field, signal in part.inputs.items()
+    ]
+    for key, items in scenario.keys.judged.items():
+        readers += [((key, number), names_in(text)) for number, item in enumerate(items) for text in item.expressions]
+    readers += [
+        (("faults", number, "when"), names_in(one.when)) for number, one in enumerate(scenario.faults) if one.when
+    ]
+    for path, signals in [*readers, ((), sorted(graph.binding.named_signals))]:
+        for signal in (one for one in signals if one.startswith("plant.") and not rig.supplier_of(one)):
+            problem = f"reads {signal}, which nothing on the bench {rig.name} measures."
+            raise scenario.document.error(path, f"{problem} Add a sensor that `supplies` it.")
 
 
 def _check_external(graph: "RunGraph") -> None:

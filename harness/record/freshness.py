@@ -24,7 +24,7 @@ def ages_of(field: str, extras: Collection[str]) -> tuple[str, ...]:
 
 def age_limits_s(plan: RunPlan, signal: str) -> dict[str, float]:
     """Return the signals that hold a signal's age, with the limit of each. They are none unless it is feedback."""
-    owner, _, field = signal.partition(".")
+    owner, _, field = (plan.supplier_of(signal) or signal).partition(".")
     if axis := plan.axes.get(owner):
         return {f"{owner}.{age}": axis.max_ages_s[age] for age in ages_of(field, axis.extras)}
     return {f"{owner}.age": plan.sensors[owner].max_age_s} if owner in plan.sensors and field != "age" else {}

@@ -189,6 +189,8 @@ class PlannedPlant(Stored):
 
 class PlannedSensor(Stored):
     max_age_s: float
+    supplies: dict[str, str] = {}  # its signal behind each of the plant's that comes from it
+    is_served: bool = False
 
 
 class PlannedBus(Stored):
@@ -394,6 +396,10 @@ class RunPlan(Stored):
     def _kept_columns(self, *endings: str) -> dict[str, str]:
         names = self.reduction.signals if self.reduction else []
         return {name + ending: self.signals.get(name, "") for name in names for ending in endings}
+
+    def supplier_of(self, signal: str) -> str | None:
+        """Return the sensor's signal from which a signal of the plant comes, if it comes from one."""
+        return next((sensor.supplies[signal] for sensor in self.sensors.values() if signal in sensor.supplies), None)
 
     def axes_with_role(self, *roles: str) -> list[str]:
         return [name for name, axis in self.axes.items() if axis.role in roles]

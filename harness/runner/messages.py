@@ -86,7 +86,10 @@ def describe_violation(axis: Driver, trip: Trip, value: float) -> str:
 def describe_sensor_violation(sensor: Sensor, field: str, trip: Trip, value: float) -> str:
     """Describe a violated limit of a sensor's signal. For a stale signal, `value` is its age."""
     if trip == Trip.SENSOR_STALE:
-        return f"{field} has a limit, and its last sample is {show(value, 's')} old, beyond the sensor's max_age"
+        use = "has a limit" if field in sensor.limits else "is an input of the policy"
+        return f"{field} {use}, and its last sample is {show(value, 's')} old, beyond the sensor's max_age"
+    if field not in sensor.limits:
+        return f"{field} is an input of the policy, and is not a number"
     limit = sensor.limits[field]
     bound = limit.min if value < limit.bounds[0] else limit.max
     if not (bound and math.isfinite(value)):

@@ -13,12 +13,13 @@ from twinrig.config.expressions import quantities_in
 from twinrig.config.units import Quantity, display_units_in, quantities_among
 from twinrig.graph.build import RunGraph, judged_expressions
 from twinrig.graph.external.modes import external_of
-from twinrig.graph.faults.wiring import PlacedFault
+from twinrig.graph.faults.wiring import PlacedFault, seen_signal
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.reduction import reduction_of
 from twinrig.loop.axis import MEASURED
 from twinrig.loop.layout import TIMING_COLUMNS
 from twinrig.record.plan import RunPlan, WithExpressions
+from twinrig.runner.executors.ports import controller_links
 from twinrig.runner.options import Options
 from twinrig.runner.policy_plan import policy_use_of
 from twinrig.schema.overrides import named_files_digest
@@ -41,10 +42,11 @@ def _buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
     buses = {}
     for name in (name for name, link in parts.links.items() if link.port):
         external = [axis for axis in parts.external_axes if parts.axes[axis].controller_link == name]
-        received = ["command", "feedback"] if parts.links[name].is_observed else ["command" if external else "feedback"]
+        is_far = bool(external) or name in controller_links(rig, parts)
+        received = ["command", "feedback"] if parts.links[name].is_observed else ["command" if is_far else "feedback"]
         buses[name] = {
             "axes": external or [axis for axis, keys in parts.axes.items() if keys.link == name],
-            "side": "controller" if external else "drive",
+            "side": "controller" if is_far else "drive",
             "heard": received,
             "may_stamp": rig.realtime and rig.links[name].datagrams,
         }
@@ -104,7 +106,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
             for name, axis in parts.axes.items()
         },
         **({"external": True} if external_of(scenario) else {}),
-        "sensors": {name: {"max_age_s": sensor.max_age} for name, sensor in parts.sensors.items()},
+        "sensors": {name: _planned_sensor(graph.rig, name) for name in parts.sensors},
         "timing": rig.keys.timing.model_dump(),
         "unheeded_faults": graph.unread_faults(),
         **({"open_loop": True} if graph.is_open_loop else {}),
@@ -297,3 +299,9 @@ def git_state(folder: Path) -> dict[str, Any] | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return {"commit": lines[0].split()[-1].decode(), "modified": any(not line.startswith(b"#") for line in lines)}
+
+
+def _planned_sensor(rig: Rig, name: str) -> dict[str, Any]:
+    signals = (one for signal in rig.suppliers for one in (signal, seen_signal(signal)))
+    supplies = {signal: one.signal for signal in signals if (one := rig.supplier_of(signal)) and one.sensor == name}
+    return {"max_age_s": rig.sensors[name].max_age, "supplies": supplies, "is_served": rig.is_served(name)}

@@ -105,7 +105,7 @@ class RunSensors:
         found = []
         for name in self._parts.sensors:
             poller = self._pollers.get(name)
-            if name in self._identified or name in self._absent:
+            if name in self._identified or name in self._absent or self._rig.is_served(name):
                 continue
             if poller and name in self._polled:
                 if identity := poller.reader.identity:

@@ -20,6 +20,7 @@ from twinrig.runner.actions.scheduler import ActionScheduler
 from twinrig.runner.arming import ArmingSequence, Barrier
 from twinrig.runner.authority_service import AuthorityService
 from twinrig.runner.executors.base import Executor
+from twinrig.runner.executors.ports import controller_links
 from twinrig.runner.messages import HARDWARE_REQUIRED, NO_FEEDBACK_FIX, RUN_ENDED_FIRST
 from twinrig.runner.options import Options
 from twinrig.runner.results import store_devices
@@ -51,7 +52,7 @@ class Startup:
     def identify_devices(self) -> None:
         """Record each device and its source. Only read-only queries are sent."""
         parts, ports = self._parts, self._executor.ports.open_ports
-        for name in self._served_axes:
+        for name in filter(self._graph.rig.is_served, parts.members):
             self._writer.add_event(DeviceIdentified(axis=name, source="emulated"))
         for name, member in parts.axes.items():
             if name not in self._drives and not member.controller_link:
@@ -199,8 +200,7 @@ class Startup:
 
     def _announce_ports(self, external: External) -> None:
         """The user may have to start the controller by hand, on a port that has only just been created."""
-        links = (self._parts.axes[name].controller_link for name in self._parts.external_axes)
-        for link in dict.fromkeys(filter(None, links)):
+        for link in controller_links(self._graph.rig, self._parts):
             status = f"Waiting up to {external.wait:g} s" if external.wait else "Ready"
             line = f"{status} for the controller on {self._port_name(link)} ({self._graph.rig.links[link].interface})."
             with contextlib.suppress(OSError):

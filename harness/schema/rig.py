@@ -16,7 +16,7 @@ from twinrig.config.document import Document
 from twinrig.config.fields import Config, Duration, ExistingFile, FileVersion, Fraction, Identifier, Label, Unit
 from twinrig.config.registry import find_file, load_plugin, plugins
 from twinrig.config.vectors import Vectors
-from twinrig.schema import rig_validation
+from twinrig.schema import rig_validation, supplies
 from twinrig.schema.action import WITHHELD, Action
 from twinrig.schema.overrides import apply_overrides
 from twinrig.schema.plant import RigPlant, check_groups, load_plant, vectors_of
@@ -152,6 +152,7 @@ class Rig:
     overrides: Sequence[str] = ()  # the command-line assignments that change what is tested
     written_twins: Mapping[str, Component] = dataclasses.field(default_factory=dict)  # a bench's, before overrides
     plant: RigPlant | None = None
+    suppliers: Mapping[str, supplies.Supplier] = dataclasses.field(default_factory=dict)  # by the plant's signal
     # A scenario's starting pose, in which simulated axes begin.
     start_positions: Mapping[str, float] = dataclasses.field(default_factory=dict)
     start_keyframe: str | None = None
@@ -194,6 +195,30 @@ class Rig:
             return False
         axis = self.axes[name]
         return not axis.link or axis.role == "served" or not self.links[axis.link].channel
+
+    @property
+    def is_real_robot(self) -> bool:
+        """Whether the rig has a plant that is not simulated, so that only sensors can give its signals."""
+        return bool(self.plant) and not any(map(self.is_in_plant, self.joints))
+
+    @property
+    def served_sensors(self) -> list[str]:
+        return supplies.served_sensors(self.axes, self.sensors)
+
+    @property
+    def controller_links(self) -> list[str]:
+        """The links that lead to an external controller."""
+        names = [axis.controller_link for axis in self.axes.values()]
+        return list(dict.fromkeys(filter(None, [*names, *(self.sensors[name].link for name in self.served_sensors)])))
+
+    def is_served(self, member: str) -> bool:
+        """Whether an axis or a sensor is emulated for an external controller."""
+        return self.axes[member].role == "served" if member in self.axes else member in self.served_sensors
+
+    def supplier_of(self, signal: str) -> supplies.Supplier | None:
+        """Return the sensor's signal from which `plant.seen.NAME` comes, or `plant.NAME` on a real robot."""
+        is_measured = self.is_real_robot or signal.startswith("plant.seen.")
+        return self.suppliers.get(signal.replace(".seen.", ".", 1)) if is_measured else None
 
     @property
     def instruments(self) -> dict[str, Instrument]:
@@ -240,8 +265,7 @@ class Rig:
         if member in self.instruments:
             return not self.instruments[member].port
         link = self.links.get(self.members[member].link or "")
-        is_served = getattr(self.members[member], "role", None) == "served"
-        return link is None or is_served or not link.channel or link.emulated
+        return link is None or self.is_served(member) or not link.channel or link.emulated
 
     def posterior_hash(self, axis: str) -> str | None:
         return self.posteriors[axis].sha256 if axis in self.posteriors else None
@@ -272,7 +296,7 @@ class Rig:
     def links_of(self, members: Iterable[str]) -> dict[str, Link]:
         """Return the links to these devices and to those they depend on, except links to an external controller."""
         names = {self.members[name].link for name in self.with_companions(members)}
-        names -= {axis.controller_link for axis in self.axes.values()}
+        names -= set(self.controller_links)
         return {name: link for name, link in self.links.items() if name in names}
 
     def axes_on(self, link: str) -> dict[str, Driver]:
@@ -364,7 +388,10 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             )
         rig_validation.check_buses(links, axes)
         rig_validation.check_sharing(links, axes, sensors)
-        rig_validation.check_roles(links, axes, sensors)
+        suppliers = supplies.find_suppliers(sensors, plant)
+        if plant and not form:
+            supplies.check_real_or_emulated(links, axes, sensors, plant)
+        rig_validation.check_roles(links, axes, sensors, supplies.served_sensors(axes, sensors))
         rig_validation.check_shafts(links, axes, sensors, is_substituted=bool(form))
         rig_validation.check_instruments(links, sensors, keys.actions, keys.clock == "virtual" and not form)
         rig_validation.check_stops(axes)
@@ -382,6 +409,9 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
             for name, sensor in sensors.items()
             if isinstance(sensor, Instrument)
         }
+    if plant and (plant.real or not all(axes[name].link for name in joints)):
+        # The plant is in the tick, where no emulator behind a link could read it.
+        sensors |= {name: one.model_copy(update={"link": None}) for name, one in sensors.items() if one.supplies}
     if form == "sim":
         axes, links = {name: _simulated(axis) for name, axis in axes.items()}, {}
     elif plant and plant.real:
@@ -391,7 +421,9 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     if form:
         links = {name: link.model_copy(update={"channel": None}) for name, link in links.items()}
     realtime = form == "emulated" if form else keys.clock == "realtime"
-    return Rig(document, keys, links, axes, sensors, twins, realtime, bool(form), posteriors, plant=plant)
+    return Rig(
+        document, keys, links, axes, sensors, twins, realtime, bool(form), posteriors, plant=plant, suppliers=suppliers
+    )
 
 
 def _simulated(axis: Driver) -> Driver:

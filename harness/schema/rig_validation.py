@@ -1,6 +1,6 @@
 """Consistency checks between the links, axes, sensors and actions of a rig."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from twinrig.config.document import suggest
@@ -12,7 +12,7 @@ from twinrig.sdk.driver import Driver
 from twinrig.sdk.instrument import Instrument
 from twinrig.sdk.link import Link
 from twinrig.sdk.scpi import ScpiAddress
-from twinrig.sdk.sensor import Sensor
+from twinrig.sdk.sensor import MEASURANDS, Sensor
 from twinrig.util.errors import ConfigError
 
 Links = Mapping[str, Link]
@@ -98,7 +98,7 @@ def check_buses(links: Links, axes: Axes) -> None:
             raise ConfigError(str(error), "axes", list(axes)[int(number)], *keys) from None
 
 
-def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
+def check_roles(links: Links, axes: Axes, sensors: Sensors, served_sensors: Collection[str]) -> None:
     """Check each axis's `role`. All axes on a link need the same one, since it applies to the whole link."""
     members: dict[str, Driver | Sensor] = {**axes, **sensors}
     for name, axis in axes.items():
@@ -124,6 +124,11 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
             if getattr(axis, key) or name in (other.shaft for other in axes.values()):
                 raise ConfigError("cannot be used on a served axis, whose motor is a model. Delete it.", *where, key)
         for other_name, other in members.items():
+            if other_name in served_sensors and axis.role == "served":
+                continue
+            if other_name in served_sensors and other.link == axis.link:
+                problem = f"is {axis.link}, but the sensor is served and {name} is not. Give it another link."
+                raise ConfigError(problem, "sensors", other_name, "link")
             other_controller_link = getattr(other, "controller_link", None)
             has_same_role = getattr(other, "role", None) == axis.role and other_controller_link == axis.controller_link
             shares_drive_link = other.link == axis.link and other_name in axes
@@ -138,8 +143,9 @@ def check_roles(links: Links, axes: Axes, sensors: Sensors) -> None:
                 )
         if axis.ecu_link and axis.ecu_link == axis.link:
             raise ConfigError("is the drive's own link. A gateway needs two links.", *where, "ecu_link")
+    to_controller = {axis.controller_link for axis in axes.values()} | {sensors[name].link for name in served_sensors}
     for name, link in links.items():
-        if link.alias and (link.channel or name not in {axis.controller_link for axis in axes.values()}):
+        if link.alias and (link.channel or name not in to_controller):
             raise ConfigError(
                 "is only for a link to an external controller that has no channel. Delete it.", "links", name, "alias"
             )
@@ -196,6 +202,8 @@ def check_shafts(links: Links, axes: Axes, sensors: Sensors, *, is_substituted: 
             if not (sensor.port or is_substituted) and is_real(shaft) and shaft.role != "served":
                 cause = "is missing, so the instrument is emulated, but its axis is not."
                 raise ConfigError(f"{cause} Give its address.", "sensors", name, "port")
+        elif sensor.supplies and (shaft.role == "served" or not MEASURANDS.keys() & sensor.signal_units.keys()):
+            continue  # it needs only the plant
         elif not is_real(sensor) and (is_real(shaft) or not shaft.link):
             raise ConfigError(
                 "names no port, so it is emulated, but its axis is not. Give a channel.", "sensors", name, "link"

@@ -172,12 +172,11 @@ from twinrig.sdk.sensor import (
     MEASURANDS,
     SHAFT,
     Measurands,
-    MeasurandSlots,
     Sensor,
     SensorBlocks,
     SensorOutputs,
     Shaft,
-    ShaftSlots,
+    signal_inputs,
 )
 from twinrig.util.documents import MAX_BYTES
 from twinrig.util.errors import Blocked, ConfigError, ErrorCollector, KeyPath
@@ -280,7 +279,6 @@ __all__ = [
     "LinkTiming",
     "Listen",
     "MappedDriver",
-    "MeasurandSlots",
     "Measurands",
     "Message",
     "MessageLayout",
@@ -311,7 +309,6 @@ __all__ = [
     "Sent",
     "SetpointField",
     "Shaft",
-    "ShaftSlots",
     "Signal",
     "SignalSource",
     "Source",
@@ -401,6 +398,7 @@ __all__ = [
     "refuse_problems",
     "respell",
     "show",
+    "signal_inputs",
     "stack_record",
     "stamp_of_pair",
     "store_current",

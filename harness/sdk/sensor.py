@@ -8,13 +8,15 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from twinrig.config.document import suggest
-from twinrig.config.fields import Config, Duration
+from twinrig.config.fields import Config, Duration, Identifier
+from twinrig.loop.arrays import elements
 from twinrig.loop.block import Block
 from twinrig.loop.jit.structs import Record, units_of
 from twinrig.sdk.can_ids import IdClaim
 from twinrig.sdk.driver import Traffic
 from twinrig.sdk.limits import SignalLimit
 from twinrig.sdk.link import FramingPair, Link
+from twinrig.sdk.messages.keys import Names
 from twinrig.util.errors import ConfigError
 
 
@@ -26,28 +28,12 @@ class Shaft(Record):
     torque: Annotated[float, "N*m"]
 
 
-class ShaftSlots(Record):
-    """The index of each field of `Shaft` among a sensor's signals."""
-
-    position_slot: float
-    velocity_slot: float
-    torque_slot: float
-
-
 class Measurands(Shaft):
     """All that an emulated sensor can measure on its axis: the shaft, the DC supply and the motor's temperature."""
 
     voltage: Annotated[float, "V"]
     current: Annotated[float, "A"]
     temperature: Annotated[float, "degC"]
-
-
-class MeasurandSlots(ShaftSlots):
-    """The index of each field of `Measurands` among a sensor's signals."""
-
-    voltage_slot: float
-    current_slot: float
-    temperature_slot: float
 
 
 class SensorOutputs(Record):
@@ -60,6 +46,11 @@ SHAFT = units_of(Shaft)
 MEASURANDS = units_of(Measurands)
 
 
+def signal_inputs(count: int) -> tuple[str, ...]:
+    """Return the inputs through which an emulated sensor gets the values of its signals, in their order."""
+    return tuple(elements("signal", count))
+
+
 @dataclass(frozen=True)
 class SensorBlocks:
     """A sensor's blocks. The first memory of each is a queue of frames, and any further ones are the `tables`.
@@ -67,8 +58,9 @@ class SensorBlocks:
     `decode` writes each of `signals` in SI, and sets `sample_time` to `clock.now_s` when it has a complete sample. It
     leaves the frames' axis and role unchanged, so no fault acts on them.
 
-    `emulate` may read the fields of `Measurands`. Each call pushes the frames of one sample. The harness records a
-    signal of an emulated sensor as missing, unless it has the name and the dimension of a field that `emulate` reads.
+    `emulate` reads the value of each of `signals` from an input that `signal_inputs` names. It may also read the fields
+    of `Measurands`. Each call pushes the frames of one sample. A signal that nothing models has the input 0, and the
+    harness records it as missing.
     """
 
     decode: Block
@@ -90,6 +82,9 @@ class Sensor(Config):
     max_age: Duration = Field(default=0.1, description="The greatest age at which a sample still counts.")
     limits: dict[str, SignalLimit] = Field(
         default={}, description="Limits by signal. The rig stops if one is exceeded, or its signal is missing."
+    )
+    supplies: dict[Identifier, Names] = Field(
+        default={}, description="The plant's signals that this sensor measures, as in `{gyro: [gx, gy, gz]}`."
     )
 
     @property

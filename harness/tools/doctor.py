@@ -76,7 +76,7 @@ def _examine_all_links(rig: Rig, period_ns: int, is_scenario_rate: bool) -> Gene
                 yield from examine_link(rig, name, period_ns, cleanup)
             except Blocked as error:
                 yield _finding_of_error(name, str(error))
-    for name in dict.fromkeys(filter(None, (axis.controller_link for axis in rig.axes.values()))):
+    for name in rig.controller_links:
         yield from rig.links[name].diagnose()
         try:
             yield _examine_controller_link(rig, name)

@@ -68,6 +68,7 @@ def _reduced_to_essentials(document: Document, keeps_stop: bool) -> Document:
         if isinstance(axis, dict) and isinstance(limits := axis.get("limits"), dict):
             for key in _NOT_NEEDED_TO_STOP if keeps_stop else (*_NOT_NEEDED_TO_STOP, "stop"):
                 axis.pop(key, None)
+            axis.pop("joint", None)  # it needs the plant
             axis["limits"] = {key: limits.get(key) for key in ("velocity", "torque")}
     return reduced
 
@@ -76,8 +77,7 @@ def stop_rig(rig: Rig, clear_errors: bool = False) -> StopReport:
     """Stop every axis, lift the lockout of those that confirm it, and run the last resort if one does not."""
     report = _stop_drives(rig, clear_errors)
     # A run may hold only the port to its external controller. That run is stopped last, so that no motor waits for it.
-    names = {axis.controller_link for axis in rig.axes.values()}
-    if controller_links := [name for name in names if name and rig.links[name].channel]:
+    if controller_links := [name for name in rig.controller_links if rig.links[name].channel]:
         with ExitStack() as cleanup:
             was_confirmed = report.confirmed
             _preempt(rig, controller_links, cleanup, report)

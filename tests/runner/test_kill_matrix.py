@@ -7,12 +7,11 @@ import subprocess
 import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
-import psutil
 import pytest
 
 from support.lab import EMULATED_RIGS, ODRIVE, SERVO_RIGS
 from support.retries import must_stop
-from support.served import NO_WATCHDOG, is_alive
+from support.served import NO_WATCHDOG, is_alive, kill_together
 from support.servos import DYNAMIXEL, on_joint
 from support.waiting import TIMEOUT_S, wait_for
 from twinrig import open_run
@@ -50,18 +49,6 @@ def run_pytest(bench, body, *options):
     test = bench.lab.write("test_turning.py", TURNING_TEST % (bench.lab.scenario(duration="60 s"), body))
     victim = bench.spawn("pytest", test, *options)
     return victim, *bench.wait_until_turning()
-
-
-def kill_together(pids):
-    """Stop every thread first. Otherwise one process can see the other die, and stop the motor itself."""
-    for pid in pids:
-        os.kill(pid, SIGSTOP)
-    threads = [thread for pid in pids for thread in psutil.Process(pid).threads()]
-    wait_for(
-        lambda: all(psutil.Process(one.id).status() == psutil.STATUS_STOPPED for one in threads), "all are stopped"
-    )
-    for pid in pids:
-        os.kill(pid, SIGKILL)
 
 
 def assert_aftermath(bench, victim, folder, processes, reason, *, confirmed=True, next_run="pass"):

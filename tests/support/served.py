@@ -8,6 +8,9 @@ import sys
 import threading
 import tty
 from pathlib import Path
+from signal import SIGKILL, SIGSTOP
+
+import psutil
 
 from support.lab import LOOSE_TIMING, ODRIVE, SERVO_RIGS
 from support.retries import must_stop
@@ -31,6 +34,18 @@ def is_alive(pid):
         return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     except OSError:
         return False
+
+
+def kill_together(pids):
+    """Stop every thread first. Otherwise one process can see the other die, and stop the motor itself."""
+    for pid in pids:
+        os.kill(pid, SIGSTOP)
+    threads = [thread for pid in pids for thread in psutil.Process(pid).threads()]
+    wait_for(
+        lambda: all(psutil.Process(one.id).status() == psutil.STATUS_STOPPED for one in threads), "all are stopped"
+    )
+    for pid in pids:
+        os.kill(pid, SIGKILL)
 
 
 class Cable:
@@ -72,9 +87,9 @@ class Cable:
 class ServedBench:
     """An emulator process in place of a real bench. Index it by row to read or set the state of its axis."""
 
-    def __init__(self, lab, base=ODRIVE, changes=None, with_cable=False):
+    def __init__(self, lab, base=ODRIVE, changes=None, with_cable=False, axis="wheel"):
         self.lab, self._cleanup, self._processes = lab, contextlib.ExitStack(), []
-        self.axis, self.turning_rad_s = ("joint", 0.3) if base in SERVO_RIGS else ("wheel", 15)
+        self.axis, self.turning_rad_s = ("joint", 0.3) if base in SERVO_RIGS else (axis, 15)
         self.rest_rad_s = self.turning_rad_s / 30
         emulated = lab.rig(base, LOOSE_TIMING | {f"axes.{self.axis}.limits.readback_age": "400 ms"} | (changes or {}))
         rig = load_rig(emulated)

@@ -138,8 +138,9 @@ def _evaluate(record: RunFolder, figures: Figures) -> RunResult:
     plan, closing, events = record.plan, record.closing, figures.events
     sources = dict.fromkeys([*plan.axes, "policy"] if plan.external else plan.axes, "simulated")
     sources |= {event.axis: event.source for event in record.events_of(DeviceIdentified)}
-    # A served drive is part of the bench, and not under test.
-    tested = [source for name, source in sources.items() if name not in plan.axes_with_role("served")]
+    # A served drive or sensor is part of the bench, and not under test.
+    served = [*plan.axes_with_role("served"), *(name for name, sensor in plan.sensors.items() if sensor.is_served)]
+    tested = [source for name, source in sources.items() if name not in served]
     result = RunResult(
         format=plan.format,
         rules_version=RULES_VERSION,

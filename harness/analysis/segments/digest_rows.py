@@ -60,7 +60,7 @@ def _selections(plan: RunPlan, signals: Signals, windows: Iterable[PlannedCheck]
         is_active = signals[fault.active_signal] != 0
         yield [], is_active
         for seen in fault.read_through or ():
-            altered, unaltered = signals[seen], signals[unaltered_signal(signals, seen)]
+            altered, unaltered = signals[seen], signals[unaltered_signal(plan, signals, seen)]
             yield [], is_active & (altered != unaltered) & ~(np.isnan(altered) & np.isnan(unaltered))
     for check in windows:
         names = [name for name in names_in(check.expression) if name.startswith(("fault.", "inputs."))]

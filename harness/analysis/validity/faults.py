@@ -150,12 +150,16 @@ def _why_too_mild(record: RunFolder, fault: FaultResult, events: list[DriveEvent
     if len(rows) and fault.trips_drive and not _has_tripped(fault, events, _began_s(record, rows)):
         return "the drive showed no fault, reboot or silence after it"
     for seen in fault.read_through or ():
-        if not np.array_equal(signals[seen][rows], signals[unaltered_signal(signals, seen)][rows], equal_nan=True):
+        if not np.array_equal(
+            signals[seen][rows], signals[unaltered_signal(record.plan, signals, seen)][rows], equal_nan=True
+        ):
             return None
     return f"it never changed {', '.join(fault.read_through)}" if fault.read_through else None
 
 
-def unaltered_signal(signals: Signals, seen: str) -> str:
+def unaltered_signal(plan: RunPlan, signals: Signals, seen: str) -> str:
+    if supplier := plan.supplier_of(seen):  # the plant's true value differs by the wire's rounding alone
+        return supplier
     drive = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
     return drive if drive in signals else seen.replace(".seen.", ".")
 

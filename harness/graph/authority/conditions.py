@@ -142,7 +142,7 @@ class Conditions:
         limits_s: dict[str, float] = {}
         for signal in (signal for signal in signals if signal in self._program.signals):
             for name in self._world_reads if signal.startswith("world.") else [signal]:
-                owner, _, field = name.partition(".")
+                owner, field = self._rig.supplier_of(name) or name.partition(".")[::2]
                 if owner in self._max_ages_s:
                     ages = ages_of(field, self._rig.axes[owner].blocks().extra_signals)
                     limits_s |= {f"{owner}.{age}": self._max_ages_s[owner][age] for age in ages}

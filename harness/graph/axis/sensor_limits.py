@@ -83,12 +83,17 @@ def limited_signals(rig: Rig, sensors: Iterable[str]) -> list[LimitedSignal]:
     ]
 
 
-def wire_sensor_limits(program: Program, rig: Rig, replaced: Mapping[str, Memory | None]) -> list[LimitedSignal]:
-    """Add a monitor for each limit of the sensors in `replaced`, which has each one's list of replaced values."""
-    signals = limited_signals(rig, replaced)
+def wire_sensor_limits(
+    program: Program, rig: Rig, replaced: Mapping[str, Memory | None], inputs: Iterable[LimitedSignal]
+) -> list[LimitedSignal]:
+    """Add a monitor for each limit of the sensors in `replaced`, which has each one's list of replaced values.
+
+    The policy's `inputs` must be fresh numbers even if they have no limit.
+    """
+    signals = list(dict.fromkeys([*limited_signals(rig, replaced), *inputs]))
     for number, signal in enumerate(signals):
         sensor, rows, values = rig.sensors[signal.sensor], SensorRows(signal.sensor), replaced[signal.sensor]
-        low, high = sensor.limits[signal.field].bounds
+        low, high = sensor.limits[signal.field].bounds if signal.field in sensor.limits else (-math.inf, math.inf)
         output = sensor.blocks().decode.writes.index(signal.field) if values else -1
         program.add(
             rows.label(f"limit.{signal.field}"),

@@ -15,7 +15,7 @@ from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase, Trip
 from twinrig.loop.program import TRIP_WIRING, Program
 from twinrig.schema.rig import Rig
-from twinrig.sdk.sensor import MEASURANDS
+from twinrig.sdk.sensor import MEASURANDS, signal_inputs
 
 SHAFT_FIELDS = ("position", "velocity", "torque")  # those that a reference sensor can measure
 _SMOOTHING_S = 0.01
@@ -120,14 +120,28 @@ def apply_reference_sensor(
 
 def modelled_signals(rig: Rig, name: str) -> list[str]:
     """Return the signals that a sensor measures when it is emulated. A twin has no supply and no temperature."""
-    sensor = rig.sensors[name]
-    measured = MEASURANDS if name in rig.instruments else sensor.blocks().emulate.reads
+    sensor, supplied = rig.sensors[name], _supplied_signals(rig, name)
+    units, reads = sensor.signal_units, tuple(MEASURANDS) if name in rig.instruments else sensor.blocks().emulate.reads
     available = MEASURANDS if rig.axes[rig.shaft_of(name)].link else SHAFT_FIELDS
-    return [
-        field
-        for field, unit in sensor.signal_units.items()
-        if field in measured and field in available and dimension_of(unit) == dimension_of(MEASURANDS[field])
-    ]
+
+    def is_modelled(field: str, own_input: str) -> bool:
+        if field in supplied:
+            return own_input in reads
+        is_read = own_input in reads or field in reads
+        return is_read and field in available and dimension_of(units[field]) == dimension_of(MEASURANDS[field])
+
+    return [field for field, own in zip(units, signal_inputs(len(units)), strict=True) if is_modelled(field, own)]
+
+
+def _supplied_signals(rig: Rig, name: str) -> dict[str, str]:
+    """Return the plant's signal that each of the sensor's stands for."""
+    return {supplier.field: signal for signal, supplier in rig.suppliers.items() if supplier.sensor == name}
+
+
+def measured_signals(program: Program, rig: Rig, name: str, measurands: Mapping[str, str]) -> dict[str, str]:
+    """Return the row that each modelled signal of an emulated sensor measures."""
+    supplied = {field: program.default(row, math.nan) for field, row in _supplied_signals(rig, name).items()}
+    return {field: supplied.get(field) or measurands[field] for field in modelled_signals(rig, name)}
 
 
 def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> Memory | None:
@@ -142,6 +156,8 @@ def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> Memory
     replaced = None
     if link.port:
         routes = [Route(field, rows.signals.row(field)) for field in blocks.signals]
+        if rig.is_real_robot:
+            routes += [Route(field, signal) for field, signal in _supplied_signals(rig, name).items()]
         axis_rows = dict.fromkeys(("origin", "watched", "must_coast"), program.set(rows.row("zero"), 0.0))
         if axis_name := next((axis for axis, config in rig.axes.items() if config.truth == name), None):
             axis, fields = AxisRows(axis_name), [field for field in SHAFT_FIELDS if field in blocks.signals]
@@ -167,10 +183,23 @@ def wire_sensor(program: Program, rig: Rig, name: str, link: HostLink) -> Memory
     return replaced
 
 
-def wire_emulated_sensor(program: Program, rig: Rig, name: str, actual: Mapping[str, str], frames: Memory) -> None:
-    """Add the steps that send an emulated sensor's frames. `actual` maps `MEASURANDS` to the rows that it measures."""
+def wire_emulated_sensor(
+    program: Program,
+    rig: Rig,
+    name: str,
+    measurands: Mapping[str, str],
+    frames: Memory,
+    altered: Mapping[str, str] | None = None,
+) -> None:
+    """Add the steps that send an emulated sensor's frames.
+
+    `measurands` maps `MEASURANDS` to the rows that it measures. `altered` has other rows for some of its signals.
+    """
     sensor, rows = rig.sensors[name], EmulatorRows(name)
-    blocks = sensor.blocks()
+    blocks, filler = sensor.blocks(), program.set(rows.row("filler"), 0.0)
+    values = {**measured_signals(program, rig, name, measurands), **(altered or {})}
+    inputs = zip(signal_inputs(len(blocks.signals)), blocks.signals, strict=True)
+    actual = {**measurands, **{own: values.get(field, filler) for own, field in inputs}}
     program.add(rows.label("pace"), schedule_sample, "", rows.prefix, {"period": sensor.period})
     memories = [frames, *map(program.values, blocks.tables)][: len(blocks.emulate.memories)]
     program.add(

@@ -117,14 +117,14 @@ class ForwardedLink(ExternalLink):
         external: External | None,
         drives: HostLink,
         axes: Sequence[AxisWiring],
+        controller_link: str,
         controller_link_number: int,
     ) -> None:
         super().__init__(program, rig, external, drives, axes)
-        first = rig.axes[axes[0].name]
-        self.controller = wiring.make_controller_link(program, rig, str(first.controller_link), controller_link_number)
+        self.controller = wiring.make_controller_link(program, rig, controller_link, controller_link_number)
         assert self.controller.port
         self._port, self._framing = self.controller.port, wiring.controller_framing(rig, self.controller)
-        self._is_on_can = rig.links[str(first.link)].carries == "can"
+        self._is_on_can = rig.links[controller_link].carries == "can"
 
     def forward_feedback(self, frames: Memory) -> None:
         """Send the controller the feedback that has passed the faults."""
@@ -167,7 +167,7 @@ class ForwardedLink(ExternalLink):
     def _forward(self, direction: str, source: Memory, target: Memory, last_phase: Phase) -> None:
         label = self.drives.label(f"forward_{direction}")
         # Every frame on a serial line is for its one drive. A bus has other nodes too.
-        is_addressed = direction == "in" and not self._is_on_can
+        is_addressed = direction == "in" and not self._is_on_can and bool(self.axes)
         writes = {"time": self.axes[0].rows.addressed_time if is_addressed else f"{label}.time"}
         self._program.add(label, blocks.forward_frames, _GATE, writes, {"last_phase": last_phase}, [source, target])
 
@@ -191,7 +191,7 @@ class GatewayLink(ForwardedLink):
 
 
 class ServedLink(ForwardedLink):
-    """Drives that are emulated in this tick."""
+    """Drives that are emulated in this tick. A link that has only served sensors has no axes."""
 
     def emulate_drives(self, plant: PlantWiring) -> None:
         program, rig, drives = self._program, self._rig, self.drives

@@ -1,11 +1,12 @@
 """The axes that an external controller commands, and the checks of a scenario that has one."""
 
 from twinrig.config.document import suggest
+from twinrig.loop.arrays import port_of
 from twinrig.loop.axis import Mode
 from twinrig.models.policies.external import External
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
-from twinrig.sdk.fault import InjectionPoint
+from twinrig.sdk.fault import Fault, InjectionPoint
 from twinrig.util.errors import ConfigError
 
 OPEN = "outside:open"  # the row that is 1 once the external controller's frames take effect
@@ -20,6 +21,15 @@ def external_of(scenario: Scenario | None) -> External | None:
     """Return the scenario's policy if it is an external controller."""
     policy = scenario.policy if scenario else None
     return policy if isinstance(policy, External) else None
+
+
+def _alters_served_sensor(fault: Fault, rig: Rig) -> bool:
+    """Whether it is a sensor fault on a value that is sent to the external controller."""
+    name = port_of(str(getattr(fault, "signal", "")).replace(".seen.", ".", 1))
+    is_sent = name.partition(".")[0] in rig.served_sensors or (
+        rig.served_sensors and name in map(port_of, rig.suppliers)
+    )
+    return fault.injection_point is InjectionPoint.SENSOR and bool(is_sent)
 
 
 def external_modes(scenario: Scenario, rig: Rig) -> dict[str, Mode]:
@@ -55,7 +65,7 @@ def external_modes(scenario: Scenario, rig: Rig) -> dict[str, Mode]:
         targets_observed = getattr(rig.axes.get(getattr(fault, "axis", "")), "role", None) == "observed"
         if (is_only_observed or targets_observed) and fault.injection_point is not InjectionPoint.RIG:
             raise scenario.document.error(("faults", index), "cannot act on a bus that is only observed. Delete it.")
-        if target := _POLICY_FAULT_TARGETS.get(fault.injection_point):
+        if (target := _POLICY_FAULT_TARGETS.get(fault.injection_point)) and not _alters_served_sensor(fault, rig):
             problem = (
                 f"acts on the {target} of a policy inside twinrig, and this one is external. Use a fault on frames."
             )

@@ -235,9 +235,10 @@ class FaultWiring:
     def altered_signals(self) -> list[str]:
         return [signal for placed in self._placed for signal in placed.signals]
 
-    def inject_on_signal(self, signal: str) -> None:
+    def inject_on_signal(self, signal: str, copy: str) -> None:
+        """Add the faults on a signal, which alter the row that holds its copy."""
         for placed in (placed for placed in self._placed if signal in placed.signals):
-            self._add(placed, signal, {}, {"value": seen_signal(signal)})
+            self._add(placed, signal, {}, {"value": copy})
 
     def inject_on_actuator(self, axis: AxisWiring) -> None:
         reads = axis.rows.feedback.wiring_as("readback_", FEEDBACK_UNITS) | axis.rows.sent.wiring_as("sent_", SENT)

@@ -54,7 +54,7 @@ def direct_link_name(member: str) -> str:
 def link_name_of(rig: Rig, member: str) -> str:
     """Return the name of a device's `HostLink`. Served and simulated devices have links without a port."""
     link = rig.members[member].link
-    if getattr(rig.members[member], "role", None) == "served":
+    if rig.is_served(member):
         return served_link_name(link)
     return link if link and link in rig.links else direct_link_name(member)
 

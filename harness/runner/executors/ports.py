@@ -40,7 +40,9 @@ def plant_mailbox(parts: GraphIndex, descriptor: int = -1) -> PlantMailbox | Non
 
 def controller_links(rig: Rig, parts: GraphIndex) -> dict[str, Link]:
     """Return the links on which this run acts as the drive, toward an external controller."""
-    return {name: rig.links[name] for axis in parts.external_axes if (name := rig.axes[axis].controller_link)}
+    names = [rig.axes[axis].controller_link for axis in parts.external_axes]
+    names += [sensor.link for name, sensor in parts.sensors.items() if rig.is_served(name)]
+    return {name: rig.links[name] for name in names if name}
 
 
 def _is_stale(alias: Path) -> bool:

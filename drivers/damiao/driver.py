@@ -131,6 +131,10 @@ class Damiao(ImpedanceDriver):
         return REGISTERS
 
     @property
+    def needs_idle_keep_alive(self) -> bool:
+        return False
+
+    @property
     def polls_feed_watchdog(self) -> bool:
         """This is unverified, but no stop relies on it: if polls do feed it, a test of lost commands fails."""
         return False

@@ -88,6 +88,10 @@ class Moteus(MoteusConfig):
     polls_feed_watchdog: ClassVar[bool] = False
 
     @property
+    def needs_idle_keep_alive(self) -> bool:
+        return False
+
+    @property
     def gain_limits(self) -> dict[str, float]:
         return {key: max(limit, getattr(self, key) or 0.0) for key, limit in super().gain_limits.items()}
 

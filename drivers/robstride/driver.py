@@ -87,6 +87,10 @@ class RobStride(ImpedanceDriver):
     has_setpoint_in_id = True
 
     @property
+    def needs_idle_keep_alive(self) -> bool:
+        return False
+
+    @property
     def known_ranges(self) -> Ranges:
         return MODELS[self.model]
 

@@ -179,7 +179,7 @@ class Startup:
                 raise Blocked("\n".join(errors))
         if not leave_others:
             scheduler.cancel_all(RUN_ENDED_FIRST)
-        return {name: task.result for name, task in tasks.items() if not task.error}
+        return {name: task.result for name, task in tasks.items() if task.done and not task.error}
 
     def _record_drive(self, name: str, identity: DeviceIdentity) -> None:
         self._serial_numbers[name] = identity.serial_number

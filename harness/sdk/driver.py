@@ -321,6 +321,11 @@ class Driver(Config):
         return False
 
     @property
+    def needs_idle_keep_alive(self) -> bool:
+        """Whether a disabled drive may time out, or lose its feedback, unless it gets keep-alives."""
+        return True
+
+    @property
     def needs_last_resort(self) -> bool:
         """Whether the motor would turn for ever if the host died, so that the rig must be able to cut its power."""
         return False

@@ -178,11 +178,22 @@ def _preempt(rig: Rig, links: list[str], cleanup: ExitStack, report: StopReport)
         return
     cleanup.callback(lock.release)
     slowest_s = max(2 * axis.stop.rest_within for axis in rig.axes.values())
-    holder, was_released = lock.preempt(_HOLDER_TIMEOUT_S if links else slowest_s)
+    holder, was_released = lock.preempt(_HOLDER_TIMEOUT_S + _settling_s(rig, links) if links else slowest_s)
     if holder:
         outcome = "did" if was_released else "has not released the rig"
         report.notes.append(f"{holder}; it was told to stop, and {outcome}")
         report.confirmed = was_released
+
+
+def _settling_s(rig: Rig, links: list[str]) -> float:
+    """Return how long a run may take to let a robot down. Two processes on one port would take each other's feedback.
+
+    This is waited for only if the watchdogs would stop every drive, were that run frozen.
+    """
+    axes = [axis for link in links for axis in rig.axes_on(link).values() if axis.is_controlled]
+    if any(axis.watchdog is None or axis.watchdog_waiver or axis.needs_last_resort for axis in axes):
+        return 0.0
+    return max((axis.stop.rest_within + axis.stop.idle_within for axis in axes if axis.stop.is_shared), default=0.0)
 
 
 def _update_lockout(rig: Rig, links: list[str], is_confirmed: dict[str, bool], report: StopReport) -> None:

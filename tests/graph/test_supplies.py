@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.go1_bench import ESTIMATOR, IMU, LEGS, go1_rig, walk
+from support.go1_bench import IMU, LEGS, go1_rig, walk
 from support.lab import assignments
 from twinrig.record.freshness import age_limits_s
 from twinrig.runner.options import Options, prepare
@@ -42,6 +42,15 @@ def test_a_policy_does_not_go_on_with_a_stale_sample(lab):
     assert run["time"][-1] < 0.11
 
 
+def test_with_one_real_joint_the_sensors_are_simulated(lab):
+    changes = {"links.bench": {"interface": "slcan", "bitrate": 1_000_000, "channel": "/nonexistent/bench"}}
+    changes |= {"axes.FR_hip_joint.link": "bench", "axes.FR_hip_joint.twin": {"inertia": "0.05 kg*m^2"}}
+    graph = prepare(walk(lab), Options(go1_rig(lab), overrides=assignments(changes)))
+    assert set(graph.rig.links_of(graph.parts.members)) == {"bench"}
+    assert not graph.parts.link_of("imu").port
+    assert not graph.rig.supplier_of("plant.gyro[0]")
+
+
 def test_a_check_on_a_stale_sample_does_not_pass(lab):
     rig = go1_rig(lab, {"imu": IMU | {"period": "1 s", "max_age": "0.1 s"}})
     steps = [{"name": "limp", "duration": "0.3 s", "command": {"legs.torque": "0 N*m"}}]
@@ -59,7 +68,7 @@ def test_a_check_on_a_stale_sample_does_not_pass(lab):
         ({"sensors.imu.supplies.gyro": ["gx", "gy", "gw"]}, "gw, which is not a signal of this sensor"),
         ({"sensors.imu.supplies.gyro": ["gx", "gy", "gy"]}, "names gy again"),
         ({"sensors.imu.supplies.gyro": ["gx", "gy", "qw"]}, r"qw, which has no unit, but plant.gyro\[2\] is in rad/s"),
-        ({"sensors.twin": ESTIMATOR}, "is also supplied by estimator"),
+        ({"sensors.spare": IMU | {"link": "FL"}}, "is also supplied by imu"),
         ({"links.uart.channel": "/nonexistent/uart"}, "names a port, but the robot is simulated"),
         (dict(list(ON_PORTS.items())[:4]), "the sensor is emulated, but the robot is real"),
     ],

@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from signal import SIGKILL
 
 import pytest
@@ -13,6 +14,8 @@ from support.waiting import TIMEOUT_S, wait_for
 from twinrig import open_run
 from twinrig.record.events import EngineLaunched
 from twinrig.record.reader import RunFolder
+from twinrig.schema.rig import load_rig
+from twinrig.tools.stop import stop_rig
 
 pytestmark = [pytest.mark.realtime, pytest.mark.slow]
 DRIVEN, DAMPED, DISABLED = "driven", "damped", "disabled"
@@ -80,3 +83,17 @@ def test_the_watchdogs_disable_every_drive_if_both_processes_die(bench):
     with must_stop():
         assert watch_until_disabled(bench) == {joint: [DRIVEN, DISABLED] for joint in JOINTS}
         assert watchdog_trips(bench) == [count + 1 for count in trips]
+
+
+def test_twinrig_stop_lets_the_run_damp_every_drive(bench, monkeypatch):
+    monkeypatch.setattr("twinrig.tools.stop._HOLDER_TIMEOUT_S", 0.1)  # so that this short stop outlasts it
+    victim, folder, _ = start_walking(bench)
+    with ThreadPoolExecutor(1) as threads:
+        stopping = threads.submit(stop_rig, load_rig(bench.rig))
+        with must_stop():
+            assert watch_until_disabled(bench) == {joint: [DRIVEN, DAMPED, DISABLED] for joint in JOINTS}, bench.output
+    report = stopping.result()
+    assert report.confirmed and list(report.axes) == JOINTS, report
+    assert report.notes[0].endswith("told to stop, and did")
+    assert victim.wait(TIMEOUT_S) != 0
+    assert open_run(folder).result["stop"]["confirmed"], bench.output

@@ -31,7 +31,8 @@ def go1_rig(lab, sensors=None, **axis_keys):
     sensors = {"imu": IMU, "estimator": ESTIMATOR} if sensors is None else sensors
     drive = {"driver": "damiao", "model": "8009", "watchdog": "500 ms"}
     drive["limits"] = {"velocity": "44 rad/s", "torque": "35 N*m", "readback_age": "400 ms"}
-    drive["stop"] = {"method": "damp", "kd": "2 N*m*s/rad"}
+    # Only this model's feet touch the floor, so its body sinks through it, and swings there for seconds.
+    drive["stop"] = {"method": "damp", "kd": "2 N*m*s/rad", "rest_velocity": "15 rad/s"}
     links = {leg: {"interface": "slcan", "bitrate": 1_000_000} for leg in LEGS}
     if "estimator" in sensors:
         links["uart"] = {"interface": "serial", "baudrate": 921600}

@@ -25,7 +25,7 @@ from twinrig.loop.layout import Clock, RingHeader, Trip, Values
 from twinrig.loop.rings import claim, publish
 
 _NOT_FED = -1.0
-_MAX_BUFFERED_FRAMES = 64
+_MAX_BUFFERED_FRAMES, _FIRST_FRAMES_KEPT = 128, 3
 
 
 class Extremes(Record):
@@ -122,15 +122,28 @@ def frame_by_frame(decoder: Block) -> Block:
     return decode_each_command
 
 
+def _has_same_data(one: Frame, other: Frame) -> bool:
+    is_same = one.length == other.length
+    for index in range(one.length):
+        is_same = is_same and one.data[index] == other.data[index]
+    return is_same
+
+
 @block
 def buffer_until_open(gate: Gate, _o: Record, _p: Record, _s: Record, _c: Clock, frames: Queue, buffer: Queue) -> None:
-    """Buffer the last frame of each id until the gate opens, for a controller that enables its drive only once."""
+    """Buffer the first frames and the last of each id until the gate opens, for a controller that enables only once.
+
+    Some protocols clear errors and enable with the id of their setpoints.
+    """
     if not gate.open:
         for index in range(frames.count):
-            frame, count, buffer.count = frame_at(frames, index), buffer.count, 0
+            frame, count, buffer.count, earlier = frame_at(frames, index), buffer.count, 0, 0
             for slot in range(count):
-                if frame_at(buffer, slot).id != frame.id or frame_at(buffer, slot).flags != frame.flags:
-                    push_copy(buffer, frame_at(buffer, slot))
+                old = frame_at(buffer, slot)
+                has_same_id = old.id == frame.id and old.flags == frame.flags
+                earlier += has_same_id
+                if not (has_same_id and (earlier > _FIRST_FRAMES_KEPT or _has_same_data(old, frame))):
+                    push_copy(buffer, old)
             if buffer.count < _MAX_BUFFERED_FRAMES:
                 push_copy(buffer, frame)
     elif buffer.count:

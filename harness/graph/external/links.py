@@ -154,9 +154,12 @@ class ForwardedLink(ExternalLink):
 
     def suppress_own_frames(self, axis: AxisWiring) -> None:
         rows, reads = axis.rows, _GATE | {"count": axis.rows.command.count}
-        # No keep-alives on a serial line, where the controller would take the replies for its own.
-        rules = {"feeds": self._is_on_can}
+        rules = {"feeds": self._sends_keep_alives(axis)}
         self._program.add(rows.label("give_way"), blocks.suppress_own_frames, reads, {"activity": rows.activity}, rules)
+
+    def _sends_keep_alives(self, axis: AxisWiring) -> bool:
+        """Not on a serial line, where the controller would take the replies for its own."""
+        return self._is_on_can
 
     def _receive(self) -> None:
         link = self.controller
@@ -213,6 +216,10 @@ class ServedLink(ForwardedLink):
             reads[field] = self._program.default(emulator.firmware.row(field), 0.0)
         gear = {"ratio": self._rig.axes[axis.name].ratio}
         self._program.add(rows.label("truth"), blocks.read_served_model, reads, rows.drive.prefix, gear)
+
+    def _sends_keep_alives(self, axis: AxisWiring) -> bool:
+        """A drive that only answers must stay silent until it is asked, or the replies would flood the controller."""
+        return self._is_on_can and self._rig.axes[axis.name].needs_idle_keep_alive
 
     def _receive(self) -> None:
         super()._receive()

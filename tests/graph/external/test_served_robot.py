@@ -12,10 +12,12 @@ import pytest
 from support.go1_bench import IMU, JOINTS, LEGS, go1_rig
 from support.lab import EXAMPLES
 from support.roles import EXTERNAL, Controller
+from twinrig.loop.axis import State
 from twinrig.util.errors import FileError
 
 RATES_ID, ATTITUDE_ID = 0x320, 0x321
-ENABLE = bytes([0xFF] * 7 + [0xFC])
+CLEAR_ERRORS, ENABLE = (bytes([0xFF] * 7 + [code]) for code in (0xFB, 0xFC))
+LIMP = bytes.fromhex("7fff7ff0000007ff")
 HEIGHT = "plant.position[2]"
 
 
@@ -35,7 +37,7 @@ def test_the_controller_receives_the_sensors_after_the_faults(lab):
     faults = [
         {"kind": "bias", "signal": "plant.gyro[2]", "offset": "7 rad/s", "start": "0.1 s"},
         {"kind": "bias", "signal": "estimator.vy", "offset": "3 m/s", "start": "0.1 s", "name": "drift"},
-        {"kind": "drop", "direction": "feedback", "message": ATTITUDE_ID, "probability": 1, "start": "0.1 s"},
+        {"kind": "packet_loss", "direction": "feedback", "message": ATTITUDE_ID, "probability": 1, "start": "0.1 s"},
     ]
     checks = [
         {"name": "true", "always": "abs(plant.gyro[2]) < 1 rad/s"},
@@ -48,7 +50,9 @@ def test_the_controller_receives_the_sensors_after_the_faults(lab):
         os.write(ports[leg].descriptor, b"".join(Controller.line(node, ENABLE) for node in (1, 2, 3)))
     live.wait_until(0.098)
     can_before, lines_before = read_all(ports["FR"]), read_all(ports["uart"])
-    live.wait_until(0.198)
+    live.wait_until(0.11)
+    read_all(ports["FR"])
+    live.wait_until(0.18)
     can_after, lines_after = read_all(ports["FR"]), read_all(ports["uart"])
     run = live.wait()
     assert run.verdict == "pass", run.reasons
@@ -58,8 +62,33 @@ def test_the_controller_receives_the_sensors_after_the_faults(lab):
     assert yaw_rates == pytest.approx([0, 7], abs=0.2)
     sideways = [float(one.splitlines()[-1].split(b",")[1]) for one in (lines_before, lines_after)]
     assert sideways == pytest.approx([0, 3], abs=0.2)
-    assert np.ptp(run["plant.seen.orientation[2]"][run["time"] > 0.1]) == 0 < np.ptp(run["imu.qy"][run["time"] > 0.1])
+    assert np.ptp(run["imu.seen.qy"][run["time"] > 0.1]) == 0 < np.ptp(run["imu.qy"][run["time"] > 0.1])
     assert run.result["sources"]["imu"] == "emulated"
+
+
+def test_motors_may_be_enabled_one_at_a_time_and_before_the_drives_are_set_up(lab):
+    ports = {}
+
+    def enable_first_motor(live):
+        ports.update({name: open_end() for name, open_end in live.session.executor.ports.far_ends.items()})
+        frames = [CLEAR_ERRORS, ENABLE, *(bytes([0x80, step]) + LIMP[2:] for step in range(10))]
+        os.write(ports["FR"].descriptor, b"".join(Controller.line(1, data) for data in frames))
+
+    checks = [{"name": "enabled", "finally": "legs.state == FR_hip_joint.state and legs.command.count > 0"}]
+    scenario = lab.scenario(policy=EXTERNAL, duration="0.3 s", checks=checks)
+    live = lab.prepare(scenario, go1_rig(lab, {}, role="served")).start(enable_first_motor)
+    for number, joint in enumerate(JOINTS[1:], 1):
+        live.wait_until(0.01 * number)
+        os.write(ports[joint[:2]].descriptor, Controller.line(number % 3 + 1, ENABLE))
+        if number == 1:
+            read_all(ports["RL"])  # the answers to the last polls of the set-up
+        elif number == 8:
+            assert not read_all(ports["RL"])  # nothing has been sent to these drives yet
+    os.write(ports["FR"].descriptor, Controller.line(1, LIMP))
+    run = live.wait()
+    assert run.verdict == "pass", run.reasons
+    enabled_s = [run["time"][run[f"{joint}.state"] == State.ENABLED][0] for joint in JOINTS]
+    assert enabled_s == pytest.approx(0.01 * np.arange(12), abs=0.007)
 
 
 def test_a_fault_on_a_signal_that_is_not_sent_is_refused(lab):
@@ -81,7 +110,7 @@ def test_a_separate_program_makes_it_stand_and_squat(lab):
         {"name": "off-the-ground", "always": f"{HEIGHT} > 0.13 m"},
         {"name": "upright", "always": "plant.upvector[2] > 0.95"},
     ]
-    scenario = lab.scenario(policy={"kind": "external", "wait": "30 s"}, duration="2.6 s", checks=checks)
+    scenario = lab.scenario(policy={"kind": "external", "wait": "15 s"}, duration="2.6 s", checks=checks)
     prepared = lab.prepare(scenario, rig, None, aliases)
     words = [sys.executable, EXAMPLES / "go1_squat.py", *aliases.values()]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as program:

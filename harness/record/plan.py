@@ -6,6 +6,7 @@ A field with a default is either optional, or missing from folders that earlier 
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from twinrig.config.motion import unit_for
 from twinrig.config.units import DisplayUnit, show
 from twinrig.util.stored import Stored, stored_as
 
@@ -86,6 +87,10 @@ class PlannedCheck(WithExpressions):
     age: str | None = None  # the signal that is 0 in the ticks that count
     frames: PlannedFrameCheck | None = None
 
+    @property
+    def is_met_by_one_tick(self) -> bool:
+        return self.kind == "eventually" and not self.held_for_s
+
 
 class PlannedMeasurement(WithExpressions):
     name: str
@@ -142,6 +147,15 @@ class PlannedFault(WithDisplayUnits):
     def active_signal(self) -> str:
         return f"fault.{self.name}.active"
 
+    @property
+    def applied_signal(self) -> str:
+        return f"fault.{self.name}.applied"
+
+    @property
+    def bound_signal(self) -> str:
+        """The time so far at its limit. Only a limit has it, and not in the folders of earlier releases."""
+        return f"fault.{self.name}.bound_s"
+
 
 class PlannedAxis(Stored):
     driver: str
@@ -153,11 +167,20 @@ class PlannedAxis(Stored):
     max_ages_s: dict[str, float]  # by the name of the age's signal
     torque_limit: float | None = None
     rest_velocity: float = 0.5
+    travel_m_per_rad: float | None = None  # only for a linear axis
     min_measured_speed: float = 0.0
     extras: list[str] = []
     unreported: list[str] = []  # signals that have a value, although the drive does not report them
     announces_reboot: bool = False
     watchdog_waiver: str | None = None
+
+    @property
+    def radian(self) -> float:
+        """One radian of the output shaft, in the unit of the axis's position."""
+        return self.travel_m_per_rad or 1.0
+
+    def unit(self, rotary_unit: str) -> str:
+        return unit_for(rotary_unit, self.travel_m_per_rad is not None)
 
     @property
     def is_driven(self) -> bool:
@@ -362,6 +385,7 @@ class RunPlan(Stored):
     timing: TimingBudget
     unread_faults: list[str] = stored_as("unheeded_faults", [])
     open_loop: bool = False  # whether the policy reads no feedback
+    command_varies_s: list[tuple[float, float | None]] | None = None  # of a stalled `profile`; an open end is None
     rig_overrides: list[str] = []
     faults: list[PlannedFault] = []
     actions: list[PlannedAction] = []

@@ -24,7 +24,8 @@ from twinrig.runner.options import Options
 from twinrig.runner.policy_plan import policy_use_of
 from twinrig.schema.overrides import named_files_digest
 from twinrig.schema.rig import Rig, is_rig_override
-from twinrig.sdk.fault import LinkFault
+from twinrig.schema.waveform import Waveform
+from twinrig.sdk.fault import InjectionPoint, LinkFault
 from twinrig.sdk.fingerprint import HASH_VERSION, Fingerprint, canonical, identify
 
 _MAX_POLICY_QUANTITIES = 100  # a waveform can have a million points
@@ -97,6 +98,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
                 "max_ages_s": parts.max_ages_s[name],
                 "torque_limit": axis.limits.torque,
                 "rest_velocity": axis.stop.rest_velocity,
+                **({"travel_m_per_rad": axis.travel_m_per_rad} if axis.is_linear else {}),
                 **({"min_measured_speed": least} if (least := axis.min_measured_speed) else {}),
                 "extras": list(axis.blocks().extra_signals),
                 **({"unreported": list(unreported)} if (unreported := axis.unreported_signals) else {}),
@@ -110,6 +112,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         "timing": rig.keys.timing.model_dump(),
         "unheeded_faults": graph.unread_faults(),
         **({"open_loop": True} if graph.is_open_loop else {}),
+        **_command_variation(graph),
         "rig_overrides": rig.document.overrides,
         "faults": [_planned_fault(graph, placed) for placed in graph.binding.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
@@ -161,7 +164,8 @@ def _motion_quantities(graph: RunGraph) -> list[Quantity]:
     first: dict[str, Quantity] = {}
     for quantity in written:
         first.setdefault(str(quantity.dimension), quantity)
-    return [first[unit] for unit in ("rad", "rad/s", "N*m") if unit in first]
+    units = (axis.unit(unit) for axis in graph.parts.axes.values() for unit in ("rad", "rad/s", "N*m"))
+    return [first[unit] for unit in dict.fromkeys(units) if unit in first]
 
 
 def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
@@ -174,6 +178,15 @@ def _definition_of(graph: RunGraph, options: Options) -> dict[str, Any] | None:
         "test_values": [*definition.test_values, *filter(is_rig_override, options.test_values)],
         "overrides": [*definition.overrides, *graph.rig.overrides],
     }
+
+
+def _command_variation(graph: RunGraph) -> dict[str, Any]:
+    """Return when a waveform policy's command changes, which the record does not show while a fault pauses it."""
+    policy = graph.scenario.components.get(("policy",))
+    has_clock_fault = any(one.fault.injection_point is InjectionPoint.CLOCK for one in graph.binding.faults)
+    if has_clock_fault and graph.is_open_loop and isinstance(policy, Waveform):
+        return {"command_varies_s": policy.varying_spans_s}
+    return {}
 
 
 def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
@@ -270,7 +283,11 @@ def hashes_of(component: str, identity: Fingerprint) -> dict[str, Any]:
 def equipment_of(graph: RunGraph) -> dict[str, Any]:
     """Return the axes that the policy commands, the keys that say what each axis is, and the world's settings."""
     settings = {
-        name: {key: canonical(value) for key, value in axis.as_written if key not in _NOT_EQUIPMENT_KEYS}
+        name: {
+            key: canonical(value)
+            for key, value in axis.as_written
+            if key not in _NOT_EQUIPMENT_KEYS and (key != "lead" or value)
+        }
         for name, axis in graph.parts.axes.items()
     }
     outputs = [

@@ -122,13 +122,14 @@ def modelled_signals(rig: Rig, name: str) -> list[str]:
     """Return the signals that a sensor measures when it is emulated. A twin has no supply and no temperature."""
     sensor, supplied = rig.sensors[name], _supplied_signals(rig, name)
     units, reads = sensor.signal_units, tuple(MEASURANDS) if name in rig.instruments else sensor.blocks().emulate.reads
-    available = MEASURANDS if rig.axes[rig.shaft_of(name)].link else SHAFT_FIELDS
+    axis = rig.axes[rig.shaft_of(name)]
+    available = MEASURANDS if axis.link else SHAFT_FIELDS
 
     def is_modelled(field: str, own_input: str) -> bool:
         if field in supplied:
             return own_input in reads
-        is_read = own_input in reads or field in reads
-        return is_read and field in available and dimension_of(units[field]) == dimension_of(MEASURANDS[field])
+        is_measured = field in available and (own_input in reads or field in reads)
+        return is_measured and dimension_of(units[field]) == dimension_of(axis.unit(MEASURANDS[field]))
 
     return [field for field, own in zip(units, signal_inputs(len(units)), strict=True) if is_modelled(field, own)]
 

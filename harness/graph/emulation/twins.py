@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from twinrig.config.document import suggest
+from twinrig.config.motion import unit_for
 from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows, RowGroup
 from twinrig.graph.plant.wiring import Actuator
@@ -14,8 +15,9 @@ from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import EVERY_PHASE, Clock, Phase
 from twinrig.loop.program import Program, prefixed
 from twinrig.models.plants import prediction
+from twinrig.models.plants.joint import joint_actuator
 from twinrig.models.plants.prediction import add_square, prediction_band
-from twinrig.models.plants.rigid import LOOP_GAINS, Rigid, Twin, rigid
+from twinrig.models.plants.rigid import LOOP_GAINS, Rigid, Twin
 from twinrig.models.servo import DRIVE_INPUTS, MOTION, servo_torque
 from twinrig.record.analyses.posterior import DiscrepancyGrid
 from twinrig.schema.rig import Rig, twin_keys
@@ -32,15 +34,15 @@ def checked_twin_spec(rig: Rig, name: str) -> BlockSpec:
             raise ConfigError("is missing, and `sim` needs a twin to simulate. Give at least its inertia.", "twin")
     with rig.document.locating("axes", name, "twin"):
         spec = rig.twins[name].block_spec()
-        check_twin(spec)
+        check_twin(spec, rig.axes[name].is_linear and not isinstance(rig.twins[name], Rigid))
     return spec
 
 
-def check_twin(spec: BlockSpec) -> None:
+def check_twin(spec: BlockSpec, is_linear: bool = False) -> None:
     """Raise ConfigError unless the block takes a drive's commands and gives its feedback."""
     if spec.connect:
         raise ConfigError("is given, but a twin is always connected to its own axis. Delete it.", "connect")
-    _check_signals(spec)
+    _check_signals(spec, is_linear)
     for key in ("delay", "horizon"):
         if key in spec.parameters:
             raise ConfigError(f"has a parameter {key}, which twinrig applies to every twin. Rename it.", "kind")
@@ -48,16 +50,21 @@ def check_twin(spec: BlockSpec) -> None:
         _check_servo(spec)
 
 
-def _check_signals(spec: BlockSpec) -> None:
+def _check_signals(spec: BlockSpec, is_linear: bool) -> None:
+    motion = {field: unit_for(unit, is_linear) for field, unit in MOTION.items()}
     for field in spec.reads:
         if field not in DRIVE_INPUTS:
             raise ConfigError(f"reads {field}, which a drive does not supply. {suggest(field, DRIVE_INPUTS)}", "kind")
-    for field, unit in MOTION.items():
+    for field, unit in motion.items():
         if field not in spec.writes:
             raise ConfigError(
                 f'does not write {field}, as every twin must. Add "{field}": "{unit}" to `writes`.', "kind"
             )
-    for verb, declared, units in (("reads", spec.reads, DRIVE_INPUTS), ("writes", spec.writes, MOTION)):
+    # A linear twin can declare reads=DRIVE_INPUTS too.
+    reads, inputs = (
+        {field: unit_for(unit, is_linear) for field, unit in one.items()} for one in (spec.reads, DRIVE_INPUTS)
+    )
+    for verb, declared, units in (("reads", reads, inputs), ("writes", spec.writes, motion)):
         for field, unit in declared.items():
             if field in units and dimension_of(unit) != dimension_of(units[field]):
                 raise ConfigError(f'{verb} {field} in {unit or "no unit"}. Declare it as "{units[field]}".', "kind")
@@ -82,7 +89,7 @@ def model_rows(label: str) -> RowGroup:
 def record_outputs(program: Program, rig: Rig, name: str, label: str) -> None:
     """Declare the outputs of one instance of the axis's twin as signals."""
     for field, unit in checked_twin_spec(rig, name).writes.items():
-        program.signal(model_rows(label).row(field), unit)
+        program.signal(model_rows(label).row(field), rig.axes[name].unit(unit))
 
 
 def drive_gains(rig: Rig, name: str, mode: Mode) -> dict[str, float]:
@@ -167,7 +174,9 @@ def actuator_of(rig: Rig, name: str, label: str, commands: Mapping[str, str], ga
     """Return the twin of a joint's actuator, for the plant to drive."""
     twin = rig.twins[name]
     assert isinstance(twin, Rigid)
-    return Actuator(label, rigid, commands, model_rows(label), twin, lambda model: {**model.numbers(), **gains})
+    return Actuator(
+        label, joint_actuator, commands, model_rows(label), twin, lambda model: {**model.numbers(), **gains}
+    )
 
 
 def wire_predictions(program: Program, rig: Rig, name: str, modes: Sequence[Mode], load_torque: str | None) -> None:
@@ -213,7 +222,7 @@ def _wire_bands(program: Program, rig: Rig, name: str, load_torque: str | None) 
     horizons_s = {signal: horizon_s or math.inf for signal, horizon_s in posterior.document.horizons_s.items()}
     bands = {signal: f"{name}.twin.{signal}_" for signal in horizons_s}  # the prefix of each band's signals
     for signal, side in itertools.product(horizons_s, prediction_band.writes):
-        program.signal(bands[signal] + side, MOTION[signal], math.nan)
+        program.signal(bands[signal] + side, rig.axes[name].unit(MOTION[signal]), math.nan)
     if program.lanes > 1:
         return
     draws = posterior.representative(max(_BAND_DRAWS, len(posterior.fitted) + 2))

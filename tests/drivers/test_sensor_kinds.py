@@ -13,6 +13,7 @@ from support.lab import ROOT
 from twinrig.drivers.dbc.sensor import DbcSensor
 from twinrig.drivers.lines.sensor import LineSensor
 from twinrig.loop.io.frames import NO_INDEX, Flag, FrameClass, Message
+from twinrig.sdk import signal_inputs
 
 DBC = ROOT / "rigs" / "example-drive.dbc"
 CRC = {"signal": "Crc", "kind": "crc8", "polynomial": "0x1D", "start": "0xFF", "final_xor": "0xFF"}
@@ -51,9 +52,10 @@ def benches(sensor):
     ids=["dbc", "lines"],
 )
 def test_a_sensor_decodes_its_emulators_frames_and_assigns_them_to_no_axis(sensor):
-    decoder, emulator = benches(sensor())
+    decoder, emulator = benches(sensor := sensor())
+    inputs = dict(zip(sensor.signal_units, signal_inputs(2), strict=True))
     for position, velocity in [(1.5, -20.0), (-700.0, 0.0), (0.0004, 99.0)]:
-        decoder.step(messages=emulator.step({"position": position, "velocity": velocity, "torque": 7}))
+        decoder.step(messages=emulator.step({inputs["position"]: position, inputs["velocity"]: velocity}))
         assert decoder["position"] == pytest.approx(position, abs=1e-4)
         assert decoder["velocity"] == pytest.approx(velocity, abs=0.006)
         assert {(frame["axis"], frame["role"]) for frame in decoder.frames()} == {(NO_INDEX, FrameClass.OTHER)}
@@ -63,7 +65,7 @@ def test_a_sensor_decodes_its_emulators_frames_and_assigns_them_to_no_axis(senso
 def test_an_absolute_encoders_lines_are_unwrapped():
     decoder, emulator = benches(on_serial([{"name": "position", "unit": "deg", "wraps": "1 turn"}]))
     for position in (5.0, 7.0, 10.0, 13.0, 10.5, 8.0, 5.0, 2.0, -1.0):
-        (line,) = emulator.step({"position": position})
+        (line,) = emulator.step({"signal[0]": position})
         assert 0 <= float(line.data) < 360
         decoder.step(messages=[line])
         assert decoder["position"] == pytest.approx(position, abs=1e-4)
@@ -86,7 +88,7 @@ def test_a_dbc_sensor_converts_to_si_and_completes_a_sample_once_every_signal_is
 
 def test_a_corrupt_or_repeated_frame_is_rejected():
     decoder, emulator = benches(on_can(counter="Counter", checksum=CRC))
-    (first,), (second,) = (emulator.step({"position": position}) for position in (1, 2))
+    (first,), (second,) = (emulator.step({"signal[0]": position}) for position in (1, 2))
     decoder.step(messages=[first])
     sampled_s = decoder["sample_time"]
     flipped = [Message(512, (int.from_bytes(second.data) ^ 1 << bit).to_bytes(8)) for bit in range(64)]
@@ -102,7 +104,7 @@ def test_a_wrapping_angle_is_unwrapped_over_many_turns():
         on_can({"position": {"signal": "Shaft.Angle", "wraps": "1 turn"}, "velocity": "Shaft.Speed"})
     )
     for position in [*range(0, 20, 2), *range(20, -20, -2)]:
-        (frame,) = emulator.step({"position": position})
+        (frame,) = emulator.step({"signal[0]": position})
         assert abs(int.from_bytes(frame.data[:4], "little", signed=True)) <= 18000
         decoder.step(messages=[frame])
         assert decoder["position"] == pytest.approx(position, abs=1e-3)

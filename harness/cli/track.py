@@ -189,6 +189,8 @@ def suggest(
         raise FileError(f"{rig}: {problem}. Give --axis. {document.suggest(axis, loaded_rig.axes)}")
     if loaded_rig.axes[axis].is_linear:
         raise FileError(f"{rig}: {axis} is linear, and `suggest` needs a rotary axis. Describe it at its shaft.")
+    with loaded_rig.document.locating():
+        loaded_rig.check_stands_alone(axis)
     low, high = loaded_rig.axes[axis].limits.position
     if not low < start_rad < high:
         raise FileError(f"--start {start}: is outside the position limits of {axis}. Give its actual start position.")

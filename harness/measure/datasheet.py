@@ -63,6 +63,8 @@ def _choose_actuator(rig: Rig, given: str | None) -> Actuator:
         raise FileError(
             f"{name} is linear, and `measure` tests only rotary axes. Describe it at its shaft, without `lead`."
         )
+    with rig.document.locating():
+        rig.check_stands_alone(name)
     return Actuator(rig, name)
 
 

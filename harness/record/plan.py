@@ -208,6 +208,7 @@ class PlannedPlant(Stored):
     joints: dict[str, str]  # by axis
     is_simulated: bool  # false if every joint is real, so that the model only predicts
     real_joints: dict[str, str] = {}  # for each joint on a bench: its load motor, or "virtual"
+    policy_reads: list[str] = []  # those of the plant's signals and vectors that are the policy's inputs
 
 
 class PlannedSensor(Stored):
@@ -312,7 +313,7 @@ class PlannedAuthority(AuthorityIdentity):
     expect: list[str]
 
 
-class PlannedEffect(Stored):
+class PlannedEffect(WithExpressions):
     name: str
     postcondition: str
     signals: list[str]
@@ -321,6 +322,9 @@ class PlannedEffect(Stored):
     idempotent: bool
     optional: bool
     expect: str
+
+
+ESTIMATED_PLANT_FAILURE = "plant_failure"  # in `estimated`: not 0 once the simulation of a shadow's plant has failed
 
 
 class PlannedShadow(Stored):

@@ -5,14 +5,16 @@ from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S
 from twinrig.loop.axis import SETPOINT
-from twinrig.record.plan import PlannedFault
+from twinrig.record.plan import PlannedFault, RunPlan
 from twinrig.record.reader import RunFolder, Signals
 
 PAUSING_KINDS = ("policy_stall", "policy_rate")
 Flags = NDArray[np.bool_]
 
 
-def unaltered_signal(signals: Signals, seen: str) -> str:
+def unaltered_signal(plan: RunPlan, signals: Signals, seen: str) -> str:
+    if supplier := plan.supplier_of(seen):  # the plant's true value differs by the wire's rounding alone
+        return supplier
     drive = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
     return drive if drive in signals else seen.replace(".seen.", ".")
 
@@ -25,7 +27,10 @@ def acting_flags(record: RunFolder, fault: PlannedFault) -> Flags:
     if counter is None or fault.trips_drive or fault.stage in ("rig", "drive"):  # their counters lag their effect
         return is_active
     if fault.read_through:
-        is_altered = [_differs(signals[seen], signals[unaltered_signal(signals, seen)]) for seen in fault.read_through]
+        is_altered = [
+            _differs(signals[seen], signals[unaltered_signal(record.plan, signals, seen)])
+            for seen in fault.read_through
+        ]
         return np.asarray(is_active & (signals[counter] > 0) & np.any(is_altered, axis=0))
     if repeats_own_commands(record, fault):
         commands = (

@@ -117,14 +117,14 @@ class ForwardedLink(ExternalLink):
         external: External | None,
         drives: HostLink,
         axes: Sequence[AxisWiring],
+        controller_link: str,
         controller_link_number: int,
     ) -> None:
         super().__init__(program, rig, external, drives, axes)
-        first = rig.axes[axes[0].name]
-        self.controller = wiring.make_controller_link(program, rig, str(first.controller_link), controller_link_number)
+        self.controller = wiring.make_controller_link(program, rig, controller_link, controller_link_number)
         assert self.controller.port
         self._port, self._framing = self.controller.port, wiring.controller_framing(rig, self.controller)
-        self._is_on_can = rig.links[str(first.link)].carries == "can"
+        self._is_on_can = rig.links[controller_link].carries == "can"
 
     def forward_feedback(self, frames: Memory) -> None:
         """Send the controller the feedback that has passed the faults."""
@@ -154,9 +154,12 @@ class ForwardedLink(ExternalLink):
 
     def suppress_own_frames(self, axis: AxisWiring) -> None:
         rows, reads = axis.rows, _GATE | {"count": axis.rows.command.count}
-        # No keep-alives on a serial line, where the controller would take the replies for its own.
-        rules = {"feeds": self._is_on_can}
+        rules = {"feeds": self._sends_keep_alives(axis)}
         self._program.add(rows.label("give_way"), blocks.suppress_own_frames, reads, {"activity": rows.activity}, rules)
+
+    def _sends_keep_alives(self, axis: AxisWiring) -> bool:
+        """Not on a serial line, where the controller would take the replies for its own."""
+        return self._is_on_can
 
     def _receive(self) -> None:
         link = self.controller
@@ -167,7 +170,7 @@ class ForwardedLink(ExternalLink):
     def _forward(self, direction: str, source: Memory, target: Memory, last_phase: Phase) -> None:
         label = self.drives.label(f"forward_{direction}")
         # Every frame on a serial line is for its one drive. A bus has other nodes too.
-        is_addressed = direction == "in" and not self._is_on_can
+        is_addressed = direction == "in" and not self._is_on_can and bool(self.axes)
         writes = {"time": self.axes[0].rows.addressed_time if is_addressed else f"{label}.time"}
         self._program.add(label, blocks.forward_frames, _GATE, writes, {"last_phase": last_phase}, [source, target])
 
@@ -191,7 +194,7 @@ class GatewayLink(ForwardedLink):
 
 
 class ServedLink(ForwardedLink):
-    """Drives that are emulated in this tick."""
+    """Drives that are emulated in this tick. A link that has only served sensors has no axes."""
 
     def emulate_drives(self, plant: PlantWiring) -> None:
         program, rig, drives = self._program, self._rig, self.drives
@@ -213,6 +216,10 @@ class ServedLink(ForwardedLink):
             reads[field] = self._program.default(emulator.firmware.row(field), 0.0)
         gear = {"ratio": self._rig.axes[axis.name].ratio}
         self._program.add(rows.label("truth"), blocks.read_served_model, reads, rows.drive.prefix, gear)
+
+    def _sends_keep_alives(self, axis: AxisWiring) -> bool:
+        """A drive that only answers must stay silent until it is asked, or the replies would flood the controller."""
+        return self._is_on_can and self._rig.axes[axis.name].needs_idle_keep_alive
 
     def _receive(self) -> None:
         super()._receive()

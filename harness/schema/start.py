@@ -96,7 +96,8 @@ class Start(Config):
                 raise ConfigError(f"is {self.pose}, which is not a keyframe of the rig's plant. {fix}", "pose")
             yield from vectors.keyframes[self.pose].items()
             return
-        for name, values in self.pose.items():
+        # Groups come first, so that an axis's own position replaces its group's.
+        for name, values in sorted(self.pose.items(), key=lambda item: item[0] in rig.axes):
             if not set(axes := vectors.axes(name)) <= rig.axes.keys():
                 raise ConfigError(f"is no axis or group. {suggest(name, [*rig.axes, *vectors.groups])}", "pose", name)
             if len(values) not in (1, len(axes)):

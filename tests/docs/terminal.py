@@ -95,7 +95,7 @@ class Terminal:
         for rig in self.folder.glob("*.rig.yaml"):
             if _DEVICE.search(rig.read_text()):
                 document = Document.read(rig)
-                for assignment in assignments(LONG_TIMEOUTS):
+                for assignment in assignments(LONG_TIMEOUTS) if "wheel" in rig.read_text() else ():
                     document.override(assignment)
                 rig.write_text(self._redirected(document.to_yaml()))
         return self._redirected(text.replace(" /tmp/twinrig-", f" {self.home}/twinrig-"))

@@ -138,7 +138,14 @@ def test_set_on_a_group_reaches_each_member(lab):
     assert graph.rig.overrides == ["axes.arm.twin.delay=6 ms"]
 
 
-@pytest.mark.parametrize(("pose", "expected"), [("raised", [0.9, 0.2]), ({"elbow": "-30 deg"}, [0.3, -0.5236])])
+@pytest.mark.parametrize(
+    ("pose", "expected"),
+    [
+        ("raised", [0.9, 0.2]),
+        ({"elbow": "-30 deg"}, [0.3, -0.5236]),
+        ({"elbow": "0.7 rad", "arm": "0.1 rad"}, [0.1, 0.7]),
+    ],
+)
 @pytest.mark.parametrize("form", ["sim", "lockstep"])
 def test_a_simulated_plant_begins_in_the_starting_pose(lab, form, pose, expected):
     run = lab.run(arm_scenario(lab, start={"pose": pose, "within": "0.2 s"}), arm_rig(lab), form)

@@ -255,6 +255,10 @@ class SetpointFault(ActuatorFault):
         raise ConfigError(f"is {self.amount.text}. {fix}", self.key)
 
     @property
+    def changed_setpoint(self) -> str:
+        return self.mode.name.lower()
+
+    @property
     def unit(self) -> str:
         return unit_like(self.units[self.mode], self.amount)
 
@@ -422,6 +426,10 @@ class Gain(ActuatorFault):
     )
 
     block = scale
+
+    @property
+    def changed_setpoint(self) -> str:
+        return "followed"
 
     def injected_level(self, counters: Mapping[str, float], period_s: float) -> InjectedLevel | None:
         return injected_mean(self.factor, "", counters)

@@ -214,6 +214,8 @@ def describe_injection(fault: FaultResult) -> str:
         text += ", {} ({} requested)".format(*describe_levels(fault))
     if fault.bound_s is not None:
         text += f", at its limit for {show(fault.bound_s, 's')}"
+        if bound := {axis: own.bound_s for axis, own in fault.members.items() if own.bound_s}:
+            text += f" on {max(bound, key=bound.__getitem__)} ({len(bound)} of {len(fault.members)} axes reached it)"
     return text + {"baseline": "; a baseline at level zero", "none": "; NO EFFECT"}.get(fault.effect or "", "")
 
 

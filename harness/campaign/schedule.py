@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from twinrig.analysis.history import CAMPAIGN
 from twinrig.campaign.child.launcher import ChildFiles, ChildLauncher, ChildRequest
 from twinrig.campaign.results.model import ScheduledJob
 from twinrig.campaign.results.summary import abbreviate
@@ -165,7 +166,7 @@ class _Planner:
 
     def _scenario_jobs(self, entry: TestEntry, target: str, slot: RigSlot) -> Iterator[Job]:
         overrides = entry.overrides
-        graphs = prepare_cases(target, slot.options(self._schedule.options, overrides, self._seeds_of(entry)[0]))
+        graphs = prepare_cases(target, slot.options(self._labelled_options, overrides, self._seeds_of(entry)[0]))
         identities = identities_of(graphs[0])
         code_hashes = [value for key, value in identities.items() if key.endswith("_hash")]
         self.test_inputs += [graphs[0].scenario.document.to_yaml(), code_hashes]
@@ -191,6 +192,12 @@ class _Planner:
                 _test_name(self._relative(node_id), overrides), slot.name, node_id, None, overrides, 0.0, timeout_s
             )
 
+    @property
+    def _labelled_options(self) -> Options:
+        """Files are checked under the campaign's label, as its runs are."""
+        options = self._schedule.options
+        return dataclasses.replace(options, labels={**options.labels, CAMPAIGN: self._campaign.keys.name})
+
     def _collect(self, slot: RigSlot, overrides: tuple[str, ...]) -> list[str]:
         """Collect all pytest entries with this rig and these overrides at once, since pytest is slow to start."""
         if (slot.name, overrides) not in self._node_ids:
@@ -201,7 +208,7 @@ class _Planner:
                 for target in self._targets[index]
                 if not _is_scenario(target)
             ]
-            options = slot.options(self._schedule.options, overrides)
+            options = slot.options(self._labelled_options, overrides)
             self._node_ids[slot.name, overrides], deselected = collect_node_ids(targets, options, self._campaign.folder)
             if deselected:
                 names = ", ".join(abbreviate([self._relative(node_id) for node_id in deselected]))

@@ -19,7 +19,7 @@ from twinrig.graph.link.restbus import check_load, check_signal_sources, place_b
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
 from twinrig.graph.plant.real_joint import load_motors
 from twinrig.graph.plant.wiring import PlantRows
-from twinrig.graph.steps.wiring import check_axes, clamp_warnings
+from twinrig.graph.steps.wiring import check_axes, clamp_warnings, gain_warnings
 from twinrig.graph.validation import check_graph
 from twinrig.graph.vectors import written_out
 from twinrig.loop.axis import Mode
@@ -165,6 +165,7 @@ class RunGraph:
         if not (keys.checks or has_expectations or any(measurement.has_limits for measurement in keys.measurements)):
             yield str(document.error((), "has no checks, so a run would be invalid. Add `checks:`."))
         yield from dict.fromkeys(clamp_warnings(self.scenario, self.rig))
+        yield from dict.fromkeys(gain_warnings(self.scenario))
         for path, start_s, end_s in self._scheduled():
             if start_s >= keys.duration:
                 yield str(document.error(path, "comes after the run's end, so a run would be invalid."))

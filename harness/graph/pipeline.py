@@ -82,6 +82,7 @@ class GraphIndex:
     links: dict[str, HostLink]
     emulator_ports: dict[str, Memory]  # of the links whose emulators are in this program
     faults: list[Fault]
+    fault_members: dict[str, Sequence[str]]  # by fault: the axes that have their own counters
     mailboxes: dict[str, Memory]
     grant: ResolvedGrant | None = None  # of a run under authority
     planned: dict[str, Any] = field(default_factory=dict)  # the plan's `authority`, `effects` and `shadow`
@@ -234,6 +235,7 @@ def wire_tick(
         links=links | {link.name: link for link in controller_links},
         emulator_ports=emulator_ports,
         faults=[placed.fault for placed in binding.faults],
+        fault_members={placed.fault.label: placed.members for placed in binding.faults},
         mailboxes=mailboxes,
         grant=grant,
         planned=planned,

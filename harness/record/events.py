@@ -231,11 +231,17 @@ class FaultLevel(Stored):
     tolerance: Number
 
 
-class FaultCounts(Stored):
+class MemberCounts(Stored):
     eligible: int = 0  # frames or ticks that it could have acted on
     applied: int = 0
     bound_s: float | None = None  # for how long its limit was reached, if it is a limit
+
+
+class FaultCounts(MemberCounts):
+    """For a group, the counts are sums over its members, and `bound_s` is the longest of any member."""
+
     level: FaultLevel | None = stored_as("dose", None)
+    members: dict[str, MemberCounts] = {}  # of a group
 
 
 class LinkCounters(Stored):

@@ -35,7 +35,7 @@ class MeasurementFinding(Stored):
 
 
 class FaultFindings(Stored):
-    """What only the rows around a fault's windows can show. Each is by the fault's name."""
+    """What only the rows around a fault's windows can show. Each is by the fault's `key`."""
 
     hidden: dict[str, str | None] = {}  # why it could not show while it acted, or None once it could
     excess_torque: dict[str, tuple[float, float, float]] = {}  # the first time, torque and limit

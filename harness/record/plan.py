@@ -142,6 +142,19 @@ class PlannedFault(WithDisplayUnits):
     read_through: list[str] | None = None  # the signals through which something reads what it changes
     read_by_checks_alone: bool = False
     acts_on_commands: bool = False
+    read_by_policy_alone: bool = False  # apart from checks, so that it can act only through the commands
+    setpoint: str | None = None  # the field of the command that it changes, or "followed" for that of the axis's mode
+    counts_members: bool = False  # each of its axes has its own counters
+    part_on: str | None = None  # set only while the judge looks at one of its axes alone
+
+    @property
+    def key(self) -> str:
+        """The name under which findings about it, or about its part on one axis, are kept."""
+        return f"{self.name}[{self.part_on}]" if self.part_on else self.name
+
+    @property
+    def _counters(self) -> str:
+        return f"fault.{self.name}.{self.part_on}" if self.part_on and self.counts_members else f"fault.{self.name}"
 
     @property
     def active_signal(self) -> str:
@@ -149,12 +162,12 @@ class PlannedFault(WithDisplayUnits):
 
     @property
     def applied_signal(self) -> str:
-        return f"fault.{self.name}.applied"
+        return f"{self._counters}.applied"
 
     @property
     def bound_signal(self) -> str:
         """The time so far at its limit. Only a limit has it, and not in the folders of earlier releases."""
-        return f"fault.{self.name}.bound_s"
+        return f"{self._counters}.bound_s"
 
 
 class PlannedAxis(Stored):
@@ -389,6 +402,7 @@ class RunPlan(Stored):
     open_loop: bool = False  # whether the policy reads no feedback
     command_varies_s: list[tuple[float, float | None]] | None = None  # of a stalled `profile`; an open end is None
     rig_overrides: list[str] = []
+    unused_overrides: dict[str, list[str]] = {}  # by assignment: the axes that lack the emulator whose key it sets
     faults: list[PlannedFault] = []
     actions: list[PlannedAction] = []
     expect: list[ExpectedEvent] = []

@@ -79,6 +79,7 @@ def parse_labels(assignments: Sequence[str]) -> dict[str, str]:
 
 def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str | None = None) -> list["RunGraph"]:
     """Load both files and check them against each other, for each case of a matrix or `only` one. Raises FileError."""
+    from twinrig.analysis.history import CAMPAIGN
     from twinrig.graph.build import build_graph
     from twinrig.schema.rig import is_rig_override, load_rig
     from twinrig.schema.scenario import load_cases
@@ -91,7 +92,21 @@ def prepare_cases(scenario: str | os.PathLike[str], options: Options, only: str 
     rig = load_rig(
         options.rig, options.form, *(filter(is_rig_override, one) for one in (overrides, options.test_values))
     )
+    if CAMPAIGN not in options.labels:  # which applies one `set` to rigs of several forms, so its runs get a note
+        _refuse_unused_emulator_keys(rig)
     return [build_graph(case, rig) for case in cases if only in (None, case.title)]
+
+
+def _refuse_unused_emulator_keys(rig: "Rig") -> None:
+    for assignment in rig.document.overrides:
+        if (unused := rig.unused_emulators(assignment)) and len(unused) == len(rig.emulators_set_by(assignment)):
+            name, state = next(iter(unused.items()))
+            fix = "Set the key under `twin`" if state == "simulated" else "Delete it"
+            can_be_emulated = state == "real" or (rig.form == "sim" and rig.axes[name].as_written.link)
+            raise FileError(
+                f"--set {assignment}: has no effect, since {name} is {state} in this run and has no emulator. "
+                f"{fix}{', or run with `--as lockstep`' if can_be_emulated else ''}."
+            )
 
 
 def prepare(scenario: str | os.PathLike[str], options: Options) -> "RunGraph":

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from twinrig.config.expressions import quantities_in
+from twinrig.config.expressions import names_in, quantities_in
 from twinrig.config.units import Quantity, display_units_in, quantities_among
 from twinrig.graph.build import RunGraph, judged_expressions
 from twinrig.graph.external.modes import external_of
@@ -56,6 +56,7 @@ def _buses(rig: Rig, parts: GraphIndex) -> dict[str, dict[str, Any]]:
 def plan_of(graph: RunGraph, options: Options) -> RunPlan:
     scenario, rig, parts = graph.scenario, graph.rig, graph.parts
     motion_quantities = _motion_quantities(graph)
+    unused = {one: list(axes) for one in rig.document.overrides if (axes := rig.unused_emulators(one))}
     plan = {
         "scenario": scenario.name,
         "rig": rig.name,
@@ -113,6 +114,7 @@ def plan_of(graph: RunGraph, options: Options) -> RunPlan:
         **({"open_loop": True} if graph.is_open_loop else {}),
         **_command_variation(graph),
         "rig_overrides": rig.document.overrides,
+        **({"unused_overrides": unused} if unused else {}),
         "faults": [_planned_fault(graph, placed) for placed in graph.binding.faults],
         "actions": [{"at_s": action.at, "do": action.do} for action in scenario.keys.actions],
         "expect": [
@@ -215,7 +217,23 @@ def _planned_fault(graph: RunGraph, placed: PlacedFault) -> dict[str, Any]:
         "read_through": graph.signals_carrying(placed) if fault.changes_values else None,
         "read_by_checks_alone": graph.is_read_by_checks_alone(placed),
         "acts_on_commands": isinstance(fault, LinkFault) and fault.direction == "command",
+        **({"read_by_policy_alone": True} if _is_read_by_policy_alone(graph, placed) else {}),
+        **({"setpoint": fault.changed_setpoint} if fault.changed_setpoint else {}),
+        **({"counts_members": True} if placed.members else {}),
     }
+
+
+def _is_read_by_policy_alone(graph: RunGraph, placed: PlacedFault) -> bool:
+    """Whether a fault on feedback can move the rig only through the commands that the policy sends."""
+    scenario, carrying = graph.scenario, set(graph.signals_carrying(placed) or ())
+    policies = [part for part in graph.binding.components if part.key == "policy"]
+    others = [part for part in graph.binding.components if part.key not in ("policy", "shadow")]
+    sources = [one.signal for bus in scenario.buses for cyclic in bus.cyclic_messages for one in cyclic.sources]
+    read_elsewhere = {name for text in scenario.formulas + sources for name in names_in(text)}
+    read_elsewhere.update(signal for part in others for signal in part.inputs.values())
+    outputs = {signal for part in policies for signal in part.outputs.values()}
+    is_read = any(carrying.intersection(part.inputs.values()) for part in policies)
+    return is_read and not scenario.keys.authority and read_elsewhere.isdisjoint(carrying | outputs)
 
 
 def _unwritten_signals(graph: RunGraph) -> list[str]:

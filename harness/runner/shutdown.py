@@ -6,12 +6,12 @@ The supervisor process does this. If it has died, the engine process does it ins
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from twinrig.config.units import show
 from twinrig.graph.axis.stop_sequence import StopOutcome
-from twinrig.graph.faults.wiring import fault_row
+from twinrig.graph.faults.wiring import FaultRows, fault_row
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.instance import CompiledProgram, Instance
 from twinrig.loop.io.stream import COUNTERS, Port
@@ -21,6 +21,7 @@ from twinrig.record.events import (
     FaultCounts,
     FaultLevel,
     LinkCounters,
+    MemberCounts,
     RunAborted,
     RunClosed,
     StopResult,
@@ -75,7 +76,10 @@ class Shutdown:
             self._unconfirmed_stops.clear(name)
         closed = RunClosed(
             stops={name: _result_of(stop) for name, stop in stops.items() if stop.outcome != StopOutcome.NOT_NEEDED},
-            faults={fault.label: _counts_of(fault, instance) for fault in self._parts.faults},
+            faults={
+                fault.label: _counts_of(fault, self._parts.fault_members[fault.label], instance)
+                for fault in self._parts.faults
+            },
             links=self._link_counters(instance),
             lost=StreamCounts(rows=instance.rows.lost, frames=instance.frames.lost, samples=instance.samples.lost),
             emulator_timing=emulator_timing,
@@ -149,11 +153,21 @@ def _result_of(stop: AxisStop) -> StopResult:
     return result
 
 
-def _counts_of(fault: Fault, instance: Instance) -> FaultCounts:
+def _member_counts(fault: Fault, axis: str, instance: Instance) -> MemberCounts:
+    rows = FaultRows(fault).member(axis)
+    counts = MemberCounts(eligible=int(instance[rows.row("eligible")]), applied=int(instance[rows.row("applied")]))
+    if fault.is_limit:
+        counts.bound_s = instance[rows.row("bound_s")]
+    return counts
+
+
+def _counts_of(fault: Fault, members: Sequence[str], instance: Instance) -> FaultCounts:
     counters = {name: instance[fault_row(fault, name)] for name in FAULT_COUNTERS}
     counts = FaultCounts(eligible=int(counters["eligible"]), applied=int(counters["applied"]))
     if fault.is_limit:
         counts.bound_s = counters["bound_s"]
+    if members:
+        counts.members = {axis: _member_counts(fault, axis, instance) for axis in members}
     if counts.eligible and (level := fault.injected_level(counters, instance.period_s)):
         counts.level = FaultLevel(
             requested=level.requested, injected=level.injected, unit=level.unit, tolerance=level.tolerance

@@ -254,6 +254,21 @@ class Rig:
         is_served = getattr(self.members[member], "role", None) == "served"
         return link is None or is_served or not link.channel or link.emulated
 
+    def unused_emulators(self, assignment: str) -> dict[str, str]:
+        """Return the axes whose `emulator` the assignment sets, though they are "simulated" or "real" in this form."""
+        axes = {name: self.axes[name] for name in self.emulators_set_by(assignment)}
+        return {
+            name: "real" if axis.link else "simulated"
+            for name, axis in axes.items()
+            if not axis.link or (self.links[axis.link].channel and axis.role != "served")
+        }
+
+    def emulators_set_by(self, assignment: str) -> list[str]:
+        """Return the axes in whose `emulator` an assignment sets something."""
+        if not (match := re.match(r"\s*axes[.\[]([\w-]+)\]?[.\[]emulator\b", assignment)):
+            return []
+        return [name for name in self.keys.groups.get(match[1], [match[1]]) if name in self.axes]
+
     def posterior_hash(self, axis: str) -> str | None:
         return self.posteriors[axis].sha256 if axis in self.posteriors else None
 

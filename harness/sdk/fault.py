@@ -253,6 +253,11 @@ class Fault(Config):
         """Whether the fault overwrites everything that earlier faults did to the same signal or frames."""
         return False
 
+    @property
+    def changed_setpoint(self) -> str | None:
+        """The field of the command that the fault changes, or "followed" for that of the axis's control mode."""
+        return None
+
     def resolved(self, context: FaultContext) -> "Fault":
         """Return the fault to wire into the tick. Override this if the block depends on the rig.
 
@@ -270,7 +275,7 @@ class Fault(Config):
 
 
 class AxisFault(Fault):
-    """A fault that acts on one driven axis. On a group, its block runs for each member, with shared counters."""
+    """A fault that acts on one driven axis. On a group, its block runs for each member, with shared counts."""
 
     axis: str | None = Field(
         default=None, description="The axis or group to act on, which is needed if the scenario drives several axes."

@@ -158,7 +158,9 @@ NO_GAINS = {"axes.wheel.twin": {"inertia": "4e-4 kg*m^2"}, "axes.wheel.emulator"
 
 @pytest.mark.parametrize(("form", "inertia"), [("lockstep", 5e-4), ("sim", 4e-4)])
 def test_default_gains_are_those_that_the_runs_drive_had(lab, form, inertia):
-    assert gains_of(lab, lab.run(form=form, changes=NO_GAINS)) == pytest.approx([60 * inertia, 120 * inertia])
+    assert gains_of(lab, lab.run(rig=lab.rig(changes=NO_GAINS), form=form)) == pytest.approx(
+        [60 * inertia, 120 * inertia]
+    )
 
 
 def test_a_real_drives_gains_come_only_from_its_recorded_parameters(lab):

@@ -317,7 +317,7 @@ def test_the_page_is_drawn_and_links_to_its_runs(lab, twinrig):
 
 
 def test_a_key_without_effect_is_inconclusive(lab, twinrig):
-    key, ends = "axes.wheel.emulator.inertia", ("1e-4 kg*m^2", "1 kg*m^2")
+    key, ends = "timing.max_gap", ("20 ms", "200 ms")
     done = twinrig("sweep", lab.scenario(), key, *ends, "--rig", "emulated-odrive", "--as", "sim")
     assert done.exit_code == 3 and "has no effect" in done.stdout
 

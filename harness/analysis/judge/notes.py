@@ -58,6 +58,8 @@ def _notes_on_overrides(record: RunFolder) -> Iterator[str]:
         yield f"changed for this run: {'; '.join(definition.overrides)} (a release needs a waiver for that)"
     if plan.rig_overrides and not definition:
         yield f"the rig was changed for this run: {'; '.join(plan.rig_overrides)}"
+    for assignment, axes in plan.unused_overrides.items():
+        yield f"{assignment} had NO EFFECT on {', '.join(axes)}, which had no emulator in this run"
     if not plan.authority:  # under authority it is a reason
         for event in record.events_of(FilesOpened):
             yield (

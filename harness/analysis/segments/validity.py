@@ -12,6 +12,7 @@ from twinrig.analysis.segments.measurements import MeasurementJudge
 from twinrig.analysis.validity import data, device, faults
 from twinrig.analysis.validity.conditions import CONDITIONS
 from twinrig.analysis.validity.guards import judges_in, may_be_triggered
+from twinrig.analysis.validity.members import parts_of
 from twinrig.analysis.validity.placeholders import settled_before_window_s
 from twinrig.analysis.validity.readings import decided_at_s, readings_of, times_when_true
 from twinrig.config.units import show
@@ -100,8 +101,8 @@ class SegmentValidity:
         hidden, excess = self.faults.hidden, self.faults.excess_torque
         for planned in (one for one in rows.plan.faults if rows.running[one.active_signal].any()):
             fault = FaultResult(**planned.to_json(), applied=1)  # its counters are known only at the end
-            if hidden.get(fault.name, "so far"):
-                hidden[fault.name] = faults.why_hidden_in_its_window(rows, fault, events)
+            for part in (one for one in (fault, *parts_of(fault)) if hidden.get(one.key, "so far")):
+                hidden[part.key] = faults.why_hidden_in_its_window(rows, part, events)
             if fault.name not in excess and (found := faults.excess_torque(overlapping, fault)):
                 excess[fault.name] = found
 
@@ -119,15 +120,15 @@ class SegmentValidity:
             checks=[one for check in self._checks for one in check.watching if _may_judge(segment, one)],
             measurements=[one for measurement in self._measurements for one in measurement.watching],
         )
-        for fault in segment.plan.faults:
-            coverage = self._coverage.setdefault(fault.name, faults.PassCoverage(segment.plan, fault))
+        for fault in (one for whole in segment.plan.faults for one in (whole, *parts_of(whole))):
+            coverage = self._coverage.setdefault(fault.key, faults.PassCoverage(segment.plan, fault))
             coverage.advance(judged)
-            effects = self._effects.setdefault(fault.name, faults.EffectTimes(fault))
+            effects = self._effects.setdefault(fault.key, faults.EffectTimes(fault))
             effects.advance(judged)
             if times_s := effects.times_s:
-                self.faults.effects_s[fault.name] = times_s
-            if segment.is_last and (why := self.faults.hidden.get(fault.name) or coverage.why_unchecked):
-                self.faults.hidden[fault.name] = why
+                self.faults.effects_s[fault.key] = times_s
+            if segment.is_last and (why := self.faults.hidden.get(fault.key) or coverage.why_unchecked):
+                self.faults.hidden[fault.key] = why
 
     def follow_settling(self, segment: Segment, earlier_rows: Values) -> None:
         """Note each settling time whose signal had settled before a window. `earlier_rows` are the digest's."""

@@ -1,14 +1,17 @@
 """Finds the ticks in which a fault really changed something, which may come long after its window opened."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S
-from twinrig.loop.axis import SETPOINT
+from twinrig.loop.axis import SETPOINT, Mode
 from twinrig.record.plan import PlannedFault
 from twinrig.record.reader import RunFolder, Signals
 
 PAUSING_KINDS = ("policy_stall", "policy_rate")
+GAINS = {"position": "kp", "velocity": "kd"}  # through which each setpoint acts in impedance mode
 Flags = NDArray[np.bool_]
 
 
@@ -28,16 +31,42 @@ def acting_flags(record: RunFolder, fault: PlannedFault) -> Flags:
         is_altered = [_differs(signals[seen], signals[unaltered_signal(signals, seen)]) for seen in fault.read_through]
         return np.asarray(is_active & (signals[counter] > 0) & np.any(is_altered, axis=0))
     if repeats_own_commands(record, fault):
-        commands = (
-            f"{axis}.{kind}.{field}" for axis in fault.axes for kind in ("command", "sent") for field in SETPOINT
-        )
         trips = (name for name in signals if name.startswith(tuple(f"{axis}.events." for axis in fault.axes)))
-        return is_active & _changes(signals, [*commands, *trips])
+        return is_active & (setpoint_changes(record, fault) | _changes(signals, list(trips)))
     is_counted = _changes(signals, [counter])
     is_counted[:1] = (signals["time"][:1] == 0) & (signals[counter][:1] > 0)
     if fault.kind in PAUSING_KINDS and record.plan.open_loop:
         return is_counted & _would_command_change(record)
-    return is_counted
+    return is_counted & ~lacks_gain(record, fault)
+
+
+def setpoint_changes(record: RunFolder, fault: PlannedFault) -> Flags:
+    """Flag the rows in which the command of one of the fault's axes changes in a way that its drive follows."""
+    flags = np.zeros(record.running.rows, bool)
+    for axis, field in itertools.product(fault.axes, SETPOINT):
+        has_changed = _changes(record.running, [f"{axis}.command.{field}", f"{axis}.sent.{field}"])
+        flags |= has_changed & ~_is_gain_zero(record, axis, field)
+    return flags
+
+
+def impedance_setpoint(fault: PlannedFault) -> str:
+    """Return the field of an impedance command that the fault changes, or "" if it is no fault on a setpoint."""
+    return (fault.setpoint or "").replace("followed", "position")
+
+
+def lacks_gain(record: RunFolder, fault: PlannedFault) -> Flags:
+    """Flag the rows in which each of the fault's axes multiplies the setpoint that it changes by a gain of 0."""
+    if (field := impedance_setpoint(fault)) not in GAINS:
+        return np.zeros(record.running.rows, bool)
+    return np.asarray(np.all([_is_gain_zero(record, axis, field) for axis in fault.axes], axis=0))
+
+
+def _is_gain_zero(record: RunFolder, axis: str, field: str) -> Flags:
+    signals, planned = record.running, record.plan.axes.get(axis)
+    gain, mode = f"{axis}.command.{GAINS.get(field)}", f"{axis}.command.mode"
+    if not planned or planned.mode != "impedance" or gain not in signals:
+        return np.zeros(signals.rows, bool)
+    return np.asarray((signals[gain] == 0) & (signals[mode] == Mode.IMPEDANCE if mode in signals else True))
 
 
 def repeats_own_commands(record: RunFolder, fault: PlannedFault) -> bool:

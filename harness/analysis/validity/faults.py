@@ -1,7 +1,7 @@
 """Validity of the faults: each was injected at its level, and its effect shows where it should act."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -9,8 +9,18 @@ from twinrig.analysis.judge.tautologies import can_fail_in
 from twinrig.analysis.judge.temporal import EPSILON_S, Rows, Values, max_before, window_means
 from twinrig.analysis.judge.values import is_vacuous
 from twinrig.analysis.summary import describe_levels
-from twinrig.analysis.validity.acting import PAUSING_KINDS, acting_flags, repeats_own_commands, unaltered_signal
+from twinrig.analysis.validity.acting import (
+    GAINS,
+    PAUSING_KINDS,
+    acting_flags,
+    impedance_setpoint,
+    lacks_gain,
+    repeats_own_commands,
+    setpoint_changes,
+    unaltered_signal,
+)
 from twinrig.analysis.validity.guards import judges_in
+from twinrig.analysis.validity.members import axes_apart_from, parts_of
 from twinrig.analysis.validity.readings import TICKS_TO_SHOW, Reading, decided_at_s, is_between, readings_of
 from twinrig.config.units import show
 from twinrig.loop.axis import SETPOINT, State
@@ -35,12 +45,33 @@ def _active_rows(record: RunFolder, fault: PlannedFault) -> Rows:
 def effect_of(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str:
     if fault.is_baseline:
         return BASELINE
-    has_acted = fault.applied and not _why_no_effect(record, fault, events) and not excess_torque(record, fault)
-    return OBSERVED if has_acted else NO_EFFECT
+    has_acted = fault.applied and not (_unreached(fault) or _why_on_no_axis(_why_no_effect, record, fault, events))
+    return OBSERVED if has_acted and not excess_torque(record, fault) else NO_EFFECT
+
+
+def _unreached(fault: FaultResult) -> list[str]:
+    return [axis for axis, counts in fault.members.items() if not counts.eligible]
+
+
+def _why_on_no_axis(
+    explain: Callable[[RunFolder, FaultResult, list[DriveEvent]], str | None],
+    record: RunFolder,
+    fault: FaultResult,
+    events: list[DriveEvent],
+) -> str | None:
+    """Apply `explain` to the whole fault, and then to each axis that a check can see. One of those must pass."""
+    if why := explain(record, fault, events):
+        return why
+    parts, reasons = parts_of(fault), []
+    for part in (one for one in parts if not _is_unchecked(record, one)):
+        if not (why := explain(record, part, events)):
+            return None
+        reasons.append(f"on {part.part_on}, which the checks read, {why}")
+    return reasons[0] if reasons else None
 
 
 def _why_no_effect(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
-    causes = (_why_unchecked, _why_hidden, _why_too_mild, _why_effect_too_late)
+    causes = (_why_unchecked, _why_hidden, _why_too_mild, _why_only_without_gain, _why_effect_too_late)
     return next(filter(None, (explain(record, fault, events) for explain in causes)), None)
 
 
@@ -59,7 +90,7 @@ def _has_tripped(fault: PlannedFault, events: list[DriveEvent], began_s: float) 
 
 def _why_unchecked(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     rows = _active_rows(record, fault)
-    if fault.name in record.plan.unread_faults:
+    if fault.name in record.plan.unread_faults or (fault.part_on and fault.read_through == []):
         return "it changes only feedback that nothing reads. Connect the policy to that `seen` signal"
     if len(rows) and _is_unchecked(record, fault):
         return "no check reads a signal that it can change. Check the feedback of the axis that it acts on"
@@ -72,7 +103,7 @@ def _why_unchecked(record: RunFolder, fault: FaultResult, events: list[DriveEven
 
 def _why_hidden(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     if isinstance(record, Digest):
-        return record.faults.hidden.get(fault.name)
+        return record.faults.hidden.get(fault.key)
     coverage = PassCoverage(record.plan, fault)
     coverage.advance(record)
     return why_hidden_in_its_window(record, fault, events) or coverage.why_unchecked
@@ -131,6 +162,8 @@ def why_hidden_in_its_window(record: RunFolder, fault: FaultResult, events: list
         return "its drive was off throughout. Add a `rearm` action before it"
     if masking := _masked_by(record, fault, rows):
         return f"the fault {masking} masked it throughout. Give them different windows"
+    if lacks_gain(record, fault)[rows].all():
+        return _describe_zero_gain(fault)
     if not has_tripped and _repeats_the_same_command(record, fault, rows):
         return "the command was constant, so the old frames equalled the new ones. Put it where the command changes"
     if not has_tripped and _holds_a_constant_command(record, fault, rows):
@@ -141,10 +174,25 @@ def why_hidden_in_its_window(record: RunFolder, fault: FaultResult, events: list
     return None
 
 
+def _describe_zero_gain(fault: PlannedFault) -> str:
+    field = impedance_setpoint(fault)
+    return (
+        f"{GAINS[field]} was 0 whenever it changed the {field}, so the drive ignored that. Command a `{GAINS[field]}`"
+    )
+
+
+def _why_only_without_gain(record: RunFolder, fault: FaultResult, _events: list[DriveEvent]) -> str | None:
+    """The gain may be above 0 in part of the window, in which the fault then happens to change nothing."""
+    has_gain = impedance_setpoint(fault) in GAINS and any(record.plan.axes[a].mode == "impedance" for a in fault.axes)
+    return _describe_zero_gain(fault) if has_gain and fault.applied and not effect_times_s(record, fault) else None
+
+
 def _why_too_mild(record: RunFolder, fault: FaultResult, events: list[DriveEvent]) -> str | None:
     signals, rows = record.running, _active_rows(record, fault)
     if _is_time_ignored(record, fault, rows):
         return "the policy reads neither clock.time_s nor clock.dt_s, and ran in every tick. Use `policy_rate` instead"
+    if fault.part_on and not fault.applied:
+        return f"it acted on none of {fault.eligible} eligible frames or ticks. Raise its level"
     if fault.bound_s == 0:
         return "its limit was never reached. Lower the limit, or demand more of the axis"
     if len(rows) and fault.trips_drive and not _has_tripped(fault, events, _began_s(record, rows)):
@@ -168,7 +216,7 @@ def _why_effect_too_late(record: RunFolder, fault: FaultResult, _events: list[Dr
 
 def effect_times_s(record: RunFolder, fault: PlannedFault) -> tuple[float, float] | None:
     if isinstance(record, Digest):
-        return record.faults.effects_s.get(fault.name)
+        return record.faults.effects_s.get(fault.key)
     effects = EffectTimes(fault)
     effects.advance(record)
     return effects.times_s
@@ -245,6 +293,9 @@ def _can_show(record: RunFolder, fault: PlannedFault, reading: Reading) -> bool:
     unaffected = ["tick.", "inputs.", "fault."]
     if plan.load != "dynamometer" and not plan.plant:
         unaffected += [f"{name}." for name, axis in plan.axes.items() if name not in fault.axes and axis.is_uncommanded]
+    if apart := axes_apart_from(plan, fault):
+        has_until = plan.procedure and any(step.until for step in plan.procedure.steps)
+        unaffected += [f"{name}." for name in apart] + ([] if has_until else ["step."])
     if plan.open_loop and fault.stage != "clock":
         unaffected += [f"{name}.command." for name in plan.axes]
     return not all(signal == "time" or signal.startswith(tuple(unaffected)) for signal in reading.signals)
@@ -301,11 +352,7 @@ def _are_drives_off(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
 
 def _repeats_the_same_command(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
     """Whether it replaced command frames by older ones that carried the same setpoints."""
-    if not repeats_own_commands(record, fault):
-        return False
-    signals, around = record.running, slice(max(rows[0] - 1, 0), rows[-1] + 2)
-    names = (f"{axis}.{kind}.{field}" for axis in fault.axes for kind in ("command", "sent") for field in SETPOINT)
-    return all(np.ptp(signals[name][around]) == 0 for name in names if name in signals)
+    return repeats_own_commands(record, fault) and not setpoint_changes(record, fault)[rows].any()
 
 
 def _holds_a_constant_command(record: RunFolder, fault: PlannedFault, rows: Rows) -> bool:
@@ -343,7 +390,24 @@ def _masked_by(record: RunFolder, fault: PlannedFault, rows: Rows) -> str | None
             is_stalled = other.stage == "clock" and fault.stage == "sensor"  # a stalled policy reads no input
             if _masks(other, fault, is_later) or (is_stalled and not _is_read_by_a_check(record, fault, rows)):
                 return other.name
-    return None
+    return _blackout_behind_policy(record, fault, rows)
+
+
+def _blackout_behind_policy(record: RunFolder, fault: PlannedFault, rows: Rows) -> str | None:
+    """Return the name of a blackout that drops all the commands with which the policy answers a fault on feedback."""
+    plan, signals = record.plan, record.running
+    blackouts = [one for one in plan.faults if one.replaces_value and one.acts_on_commands]
+    blackouts = [one for one in blackouts if signals[one.active_signal][rows].any()]
+    if not (fault.read_by_policy_alone and blackouts) or _is_read_by_a_check(record, fault, rows):
+        return None
+    for axis in (name for name, planned in plan.axes.items() if planned.is_driven):
+        if not np.any([signals[one.active_signal][rows] for one in blackouts if axis in one.axes], axis=0).all():
+            return None
+    answers = ("policy.", *(f"{axis}.{stage}" for axis in plan.axes for stage in ("command.", "clamped")))
+    for reading in _judged_readings(record):
+        if any(name.startswith(answers) for name in reading.signals) and reading.covers(signals["time"][rows]).any():
+            return None
+    return blackouts[0].name
 
 
 def _masks(other: PlannedFault, fault: PlannedFault, is_later: bool) -> bool:
@@ -384,6 +448,11 @@ def not_injected(record: RunFolder, result: RunResult) -> Iterator[str]:
             eligible = f"{fault.eligible} eligible frames or ticks"
             advice = "Raise its level" if fault.eligible else "Check its `axis` and `message`"
             yield f"the fault {fault.name} was never injected: it acted on none of {eligible}. {advice}"
+        elif unreached := _unreached(fault):
+            yield (
+                f"the fault {fault.name} was never injected on {', '.join(unreached)}: no frame or tick was eligible "
+                "there. Check its `axis`, and give the `message` of each member"
+            )
 
 
 def level_missed(record: RunFolder, result: RunResult) -> Iterator[str]:
@@ -398,7 +467,11 @@ def without_effect(record: RunFolder, result: RunResult) -> Iterator[str]:
     for fault in _faults_to_verify(record, result):
         explain = _why_unseen_at_any_level if fault.is_swept else _why_no_effect  # a sweep may have mild levels
         was_injected = fault.applied or (fault.is_swept and fault.eligible)
-        if fault.effect == NO_EFFECT and was_injected and (why := explain(record, fault, result.events)):
+        if (
+            fault.effect == NO_EFFECT
+            and was_injected
+            and (why := _why_on_no_axis(explain, record, fault, result.events))
+        ):
             yield f"the fault {fault.name} had no effect: {why}"
 
 

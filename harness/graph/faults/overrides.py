@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from twinrig.graph.axis.rows import AxisRows
-from twinrig.graph.faults.wiring import FaultRows, PlacedFault
+from twinrig.graph.faults.wiring import FaultRows, PlacedFault, count_for_member
 from twinrig.loop.axis import State
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
@@ -122,6 +122,7 @@ class OverrideWiring:
 
     def __init__(self, program: Program, rig: Rig, faults: Sequence[PlacedFault]) -> None:
         self._program, self._rig = program, rig
+        self._on_groups = {one.fault.label for one in faults if one.members}
         self._faults = [
             (one.fault, axis) for one in faults if isinstance(one.fault, OverrideFault) for axis in one.axes
         ]
@@ -161,6 +162,8 @@ class OverrideWiring:
                 age = axis_rows.seen.age if field in ("position", "velocity") else axis_rows.seen.row(f"{field}_age")
             reads = {"active": rows.active, "age": age}
             program.add(rows.label(f"tally.{axis}"), count_override, reads, rows.prefix, phases=Phase.RUNNING)
+            if fault.label in self._on_groups:
+                count_for_member(program, fault, axis)
             if field == "torque":
                 feedback = axis_rows.feedback.prefix
                 program.add(rows.label(f"current.{axis}"), invalidate_current, reads, feedback, phases=Phase.RUNNING)

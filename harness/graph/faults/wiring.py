@@ -14,7 +14,7 @@ from twinrig.graph.axis.rows import RowGroup
 from twinrig.graph.axis.wiring import AxisWiring
 from twinrig.graph.control import policy_clock
 from twinrig.graph.control.policy_clock import POLICY_CLOCK
-from twinrig.graph.faults import windows
+from twinrig.graph.faults import members, windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.graph.steps.wiring import wire_fault_window
 from twinrig.loop.arrays import port_of
@@ -28,6 +28,7 @@ from twinrig.loop.random import stream_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
 from twinrig.schema.steps import Procedure
+from twinrig.sdk.bus import BusDriver
 from twinrig.sdk.fault import (
     CLOCK_EFFECTS,
     FAULT_COUNTERS,
@@ -49,6 +50,10 @@ class FaultRows(RowGroup):
         self.active = self.row("active")
         self.applied = self.row("applied")
         self.condition = self.row("holds")
+
+    def member(self, axis: str) -> RowGroup:
+        """Return the counters of one member of the fault's group."""
+        return RowGroup(self.row(f"{axis}."))
 
 
 def fault_row(fault: Fault, name: str) -> str:
@@ -76,6 +81,27 @@ class PlacedFault:
     axes: list[str]  # the axes that it acts on
     condition: Expression | None
     signals: Sequence[str] = ()  # of a sensor fault that acts on the signals of a plant, a world or a sensor
+    members: Sequence[str] = ()  # those of its group, if each has its own counters
+
+
+def _counted_members(fault: Fault, axes: list[str], rig: Rig) -> list[str]:
+    """A rig's action runs once for a whole group, and a frame that carries several axes counts for only one of them."""
+    buses = [driver for axis in axes if isinstance(driver := rig.axes[axis], BusDriver)]
+    is_shared = isinstance(fault, LinkFault) and any(bus.combine() and bus.shares_watchdog for bus in buses)
+    is_group = getattr(fault, "axis", None) and len(axes) > 1
+    return axes if is_group and not is_shared and fault.injection_point is not InjectionPoint.RIG else []
+
+
+def count_for_member(program: Program, fault: Fault, axis: str) -> None:
+    """Add the step that must follow each one that counts for a member of a group."""
+    rows = FaultRows(fault)
+    own = rows.member(axis)
+    program.signal(own.row("applied"), "")
+    if fault.is_limit:
+        program.signal(own.row("bound_s"), "s")
+    writes = own.wiring(("eligible", "applied", "bound_s")) | rows.wiring(("credited_eligible", "credited_applied"))
+    writes["group_bound_s"] = rows.row("bound_s")
+    program.add(own.label("credit"), members.credit_member, rows.prefix, writes, phases=Phase.RUNNING)
 
 
 def seen_signal(signal: str) -> str:
@@ -138,7 +164,7 @@ def place_faults(
             )
             if condition and len(condition.signals) > windows.MAX_SIGNALS:
                 raise ConfigError(f"names more than {windows.MAX_SIGNALS} signals. Simplify it.")
-        placed.append(PlacedFault(fault, number, axes, condition, altered))
+        placed.append(PlacedFault(fault, number, axes, condition, altered, _counted_members(fault, axes, rig)))
     return placed
 
 
@@ -264,6 +290,8 @@ class FaultWiring:
         stream = f"{fault.label} {site}" if is_one_of_many else fault.label  # each member has its own random numbers
         supplied = {"stream": stream_of(self._seed, stream), "fault": placed.number}
         supplied["axis"] = list(self._rig.axes).index(axis) if axis else -1
+        if site in placed.members:
+            writes = {**writes, **rows.member(site).wiring(["bound_s"])}
         self._program.add(
             rows.label(site),
             block or fault.block,
@@ -274,3 +302,5 @@ class FaultWiring:
             phases=Phase.RUNNING,
             catches_up=catches_up,
         )
+        if site in placed.members:
+            count_for_member(self._program, fault, site)

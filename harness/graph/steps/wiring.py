@@ -53,6 +53,18 @@ def clamp_warnings(scenario: Scenario, rig: Rig) -> Iterator[str]:
                 yield str(scenario.document.error((*step.path, "command"), problem))
 
 
+def gain_warnings(scenario: Scenario) -> Iterator[str]:
+    """Yield a message for each step in impedance mode that gives a setpoint, but not the gain through which it acts."""
+    for step in scenario.procedure.steps if scenario.procedure else ():
+        for field, gain in (("position", "kp"), ("velocity", "kd")):
+            axes = [name for name, given in step.commands.items() if field in given and gain not in given]
+            if axes := [name for name in axes if step.mode_of(name) is Mode.IMPEDANCE]:
+                problem = (
+                    f"gives {', '.join(axes)} a {field} but no `{gain}`, which is then 0, so the {field} is ignored."
+                )
+                yield str(scenario.document.error((*step.path, "command"), f"{problem} Add `{gain}`."))
+
+
 def wire_sequence(program: Program, procedure: Procedure) -> None:
     """Choose the step. This comes first in the tick, so that a fault's window opens together with its step."""
     steps = procedure.steps

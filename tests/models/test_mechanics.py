@@ -16,7 +16,8 @@ FORMS = pytest.mark.parametrize("form", ["sim", "lockstep"])
 def start(lab, form, torque=0.0, duration="1 s", emulator=None, **twin):
     """Start a run in which the twin and the emulator's motor are the same frictionless load."""
     changes = {f"axes.wheel.twin.{key}": value for key, value in (FRICTIONLESS | twin).items()}
-    changes["axes.wheel.emulator"] = {"encoder_counts": 2**24, "heating": "0 K/s", **(emulator or {})}
+    if form != "sim":
+        changes["axes.wheel.emulator"] = {"encoder_counts": 2**24, "heating": "0 K/s", **(emulator or {})}
     scenario = lab.scenario(policy=profile("torque", ("0 s", f"{torque} N*m")), duration=duration)
     return lab.start(scenario, form=form, changes=changes)
 

@@ -19,7 +19,7 @@ def rms(values):
 @pytest.mark.parametrize("rig", EMULATED_RIGS)
 def test_sim_stays_close_to_lockstep(lab, rig):
     scenario = lab.scenario(policy=STEP, duration="0.6 s")
-    sim, lockstep = (lab.run(scenario, rig, form, SAME_MOTOR) for form in ("sim", "lockstep"))
+    sim, lockstep = (lab.run(scenario, lab.rig(rig, SAME_MOTOR), form) for form in ("sim", "lockstep"))
     assert (sim.verdict, lockstep.verdict) == ("pass", "pass")
     assert rms(sim["wheel.velocity"] - lockstep["wheel.velocity"]) < 0.6  # of a step of 10 rad/s
     assert np.mean(sim["wheel.age"] == 0) == pytest.approx(np.mean(lockstep["wheel.age"] == 0), abs=0.05)
@@ -31,7 +31,7 @@ def test_sim_uses_the_drives_own_gains(lab):
     for kp in (0.3, 1.2):
         changes = SAME_MOTOR | on_wheel(kp=f"{kp} N*m/rad", kd="0.03 N*m*s/rad")
         runs = [
-            lab.run(scenario, "emulated-moteus", form, changes | on_wheel(twin__coulomb_friction="0 N*m"))
+            lab.run(scenario, lab.rig("emulated-moteus", changes | on_wheel(twin__coulomb_friction="0 N*m")), form)
             for form in ("sim", "lockstep")
         ]
         rises_s[kp] = [run.result["measurements"][0]["value"] for run in runs]

@@ -248,6 +248,16 @@ def test_two_axes_share_one_frame_with_one_counter(lab):
     assert all(sum(frame["data"][:7]) % 256 == frame["data"][7] for frame in frames)
 
 
+def test_a_fault_on_a_shared_frame_reaches_the_whole_group(lab):
+    lab.write("both.py", TWO_SPEEDS)
+    fault = {"kind": "delay", "axis": "both", "direction": "command", "delay": "4 ms"}
+    checks = [{"name": "sane", "always": "right.velocity < 5 rad/s"}]
+    scenario = lab.scenario(policy={"kind": "./both.py:both"}, faults=[fault], checks=checks)
+    rig = write_rig(lab.folder, DUAL, left=side("left"), right=side("right"))
+    result = lab.run(scenario, rig, changes={"groups.both": ["left", "right"]}).evaluation
+    assert (result.reason_codes, result.faults[0].effect) == ([], "observed")
+
+
 def test_an_unused_axis_in_a_shared_frame_is_sent_its_idle_values(lab):
     scenario = lab.scenario(
         policy=cruise() | {"axis": "right"}, checks=[{"name": "sane", "always": "right.age >= 0 s"}]

@@ -59,7 +59,7 @@ CONDITIONS = (
               commands.frames_unsent, hides_failure=True),
     Condition(Code.FRAMES_BLOCKED, "command", "A gateway blocked none of the controller's frames",
               commands.frames_blocked, hides_failure=True),
-    Condition(Code.FAULT_NOT_INJECTED, "fault", "Each fault's window opened, and the fault acted and reached its whole group",
+    Condition(Code.FAULT_NOT_INJECTED, "fault", "Each fault's window opened, it acted, and it reached its whole group",
               faults.not_injected, hides_failure=True),
     Condition(Code.FAULT_LEVEL_MISSED, "fault", "Each fault was injected at its requested level",
               faults.level_missed, hides_failure=True),

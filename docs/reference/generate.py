@@ -207,6 +207,7 @@ _MEANINGS = {
     "NO_DIMENSION": "The dimension of a plain number.",
     "DRIVE_LIMITS": "The unit of each limit that a command can carry, by name.",
     "MEASURED": "The unit of each quantity that a drive can report, by name.",
+    "SENSED": "The fields of feedback that a sensor fault can alter.",
     "SETPOINT": "The unit of each field of a command, by name.",
     "address_of": "Return the address of a record.",
     "floats_at": "Return the array of floats at an address.",

@@ -21,7 +21,7 @@ SCENARIO, RIG = "biped-walk", "biped"
 _DELAY, _LOW, _HIGH, _TOLERANCE = "faults.delay.delay", "0ms", "40ms", "2ms"
 _INTRODUCTION = """\
 A biped without ankles must keep stepping to stay up. MuJoCo simulates its body. Its controller reads the joints
-and an IMU, and commands six emulated Damiao drives in their own CAN protocol. No hardware is used."""
+and an IMU, and commands six emulated drives in their own CAN protocol. No hardware is used."""
 
 
 def run_robot_demo(out: Path) -> tuple[int, dict[str, Any]]:

@@ -148,7 +148,7 @@ class Check(Config):
             for key, text in self._expressions_by_key().items():
                 parse_key(parse_condition, text, units, key)
             return
-        predicted = [name for name in units if name.partition(".")[2] in FRESHNESS and self._twin_signal(name) in units]
+        predicted = [name for name in units if name.partition(".")[2] in FRESHNESS and self.twin_signal(name) in units]
         if self.follows_twin not in predicted:
             example = "Name a signal of a driven axis, such as wheel.velocity."
             fix = suggest(self.follows_twin, predicted) if predicted else example
@@ -157,7 +157,7 @@ class Check(Config):
             )
         if isinstance(self.band, Quantity):
             self.band.to(units[self.follows_twin], "band")
-        elif f"{self._twin_signal(self.follows_twin)}_low" not in units:
+        elif f"{self.twin_signal(self.follows_twin)}_low" not in units:
             raise ConfigError(
                 f"is posterior, but the rig's twin has no posterior fitted to {self.follows_twin}. Give the rig "
                 "`twin: {posterior: FILE}`, or give a quantity here.",
@@ -182,7 +182,7 @@ class Check(Config):
         return PlannedCheck(name=self.name, kind=self.kind, expression=expression, between_s=self.between, **given)
 
     def _band_condition(self, feedback: str) -> str:
-        twin = self._twin_signal(feedback)
+        twin = self.twin_signal(feedback)
         if isinstance(self.band, Quantity):
             # An expression accepts fewer spellings of a unit than a key does.
             band = (
@@ -199,7 +199,7 @@ class Check(Config):
     def _expressions_by_key(self) -> dict[str, str]:
         return {key: text for key in (self.kind, "then") if (text := self._values_by_key()[key]) is not None}
 
-    def _twin_signal(self, feedback: str) -> str:
+    def twin_signal(self, feedback: str) -> str:
         return feedback.replace(".", ".ahead." if self.twin == "ahead" else ".twin.", 1)
 
     @model_validator(mode="after")

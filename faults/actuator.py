@@ -150,7 +150,7 @@ class Saturation(ActuatorFault):
         )
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
-        return {"torque": Level(self.torque, rig.axes[axes[0]].limits.torque, self._unit)}
+        return {"torque": Level(self.torque, max(rig.axes[axis].limits.torque for axis in axes), self._unit)}
 
 
 class DeratingInputs(TorqueLimitInputs):
@@ -331,10 +331,11 @@ class RateLimit(SetpointFault):
     is_limit = True
 
     def levels(self, rig: Rig, axes: Sequence[str]) -> Levels:
-        limits = rig.axes[axes[0]].limits
-        baselines = {Mode.TORQUE: limits.torque / _INSTANT_S, Mode.VELOCITY: limits.velocity / _INSTANT_S}
+        limits = [rig.axes[axis].limits for axis in axes]
+        torque, velocity = max(one.torque for one in limits), max(one.velocity for one in limits)
+        baselines = {Mode.TORQUE: torque / _INSTANT_S, Mode.VELOCITY: velocity / _INSTANT_S}
         rate = self.rate.value
-        return {"rate": Level(rate, max(rate, baselines.get(self.mode, limits.velocity)), self.unit)}
+        return {"rate": Level(rate, max(rate, baselines.get(self.mode, velocity)), self.unit)}
 
 
 class WidthParameters(Record):

@@ -141,6 +141,9 @@ class ImpedanceDriver(RegisterDriver):
         data = yield from self.read_register(self.registers[name])
         return None if data is None else float(self.registers[name].unpack(data))
 
+    def known_problems(self) -> list[Finding]:
+        return list(self.examine_limits(self.known_ranges))
+
     def examine_limits(self, ranges: Ranges) -> Iterator[Finding]:
         velocity, torque = _MAX_VELOCITY_SHARE * ranges.velocity / self.gear_ratio, ranges.torque * self.gear_ratio
         if self.limits.velocity > velocity:

@@ -12,6 +12,7 @@ from twinrig.graph.emulation import wiring
 from twinrig.graph.external.modes import external_of
 from twinrig.graph.faults.wiring import choose_axis
 from twinrig.graph.link.wiring import link_load, max_link_load
+from twinrig.graph.plant.real_joint import loading_axes
 from twinrig.graph.reduction import reduction_of
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import REARM
@@ -85,6 +86,12 @@ def _check_robot(graph: "RunGraph") -> None:
     for name in rig.plant.real if rig.plant and set(rig.joints) & parts.modes.keys() else ():
         if name not in parts.modes:
             raise document.error((), f"must command the real joint {name}, or the plant's load would not reach it.")
+    for placed in (placed for placed in graph.binding.faults if placed.fault.limits_torque):
+        for name in (name for name in placed.axes if name in loading_axes(rig)):
+            problem = (
+                f"limits the torque of {name}, whose command includes the plant's load, so the limit would be wrong."
+            )
+            raise document.error(("faults", placed.number), f"{problem} Limit only a joint that has a load motor.")
     if rig.is_real_robot:
         _check_supplied(graph)
 

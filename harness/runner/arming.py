@@ -12,8 +12,10 @@ from twinrig.loop.procedure import DeviceError, Procedure, Until, Wait
 from twinrig.runner.messages import describe_violation
 from twinrig.runner.parameters import Parameters, SettingsJournal
 from twinrig.runner.procedure_scheduler import ProcedureScheduler
+from twinrig.schema.start import START_TOLERANCE_RAD
 from twinrig.sdk.driver import WATCHDOG_TOLERANCE, DeviceIdentity
 from twinrig.sdk.link import refuse_problems
+from twinrig.util.errors import Blocked
 
 _CLEAR_ATTEMPTS = 3
 _REPLY_TIMEOUT_S = 0.5  # in addition to the drive's own status period
@@ -127,6 +129,13 @@ class ArmingSequence:
                 f"it is {limits.show(travel, 'rad')} from its starting pose, which is too far for a gentle move in "
                 f"{within_s:g} s. Check its zero, or raise start.within to {math.ceil(10 * least_s) / 10:g} s."
             )
+
+    def check_position(self, position: float) -> None:
+        """Refuse a real joint that is not where the plant begins, since the load would hit it at once."""
+        if not abs(self._signal("position") - position) <= START_TOLERANCE_RAD * (self._axis.travel_m_per_rad or 1.0):
+            found, wanted = (self._axis.limits.show(one, "rad") for one in (self._signal("position"), position))
+            fix = "Add it to the scenario's `start`, which moves it there."
+            raise Blocked(f"the real joint {self._name} is at {found}, but the plant begins with it at {wanted}. {fix}")
 
     def approach(self, position: float, within_s: float, tolerance: float) -> Procedure[None]:
         """Have the tick move the axis to its starting pose, and wait until it is there."""

@@ -35,6 +35,7 @@ _WHY_BRAKING_ENDED = {
     BrakingAbort.NOT_SLOWING: "its speed no longer fell",
     BrakingAbort.BUS_VOLTAGE: "its supply does not absorb the braking energy",
     BrakingAbort.TORQUE: "it braked with more than the rig's torque limit",
+    BrakingAbort.OVERSPEED: "it exceeded its speed limit",
 }
 _PROCESS_TRIPS = {
     Trip.SIGNAL: "the real-time process was ended by a signal",

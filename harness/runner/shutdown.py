@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from twinrig.config.units import show
-from twinrig.graph.axis.stop_sequence import StopOutcome
+from twinrig.graph.axis.stop_sequence import BrakingAbort, StopOutcome
 from twinrig.graph.faults.wiring import FaultRows, fault_row
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.loop.instance import CompiledProgram, Instance
@@ -191,6 +191,9 @@ def _problems_of(name: str, axis: Driver, stop: AxisStop) -> Iterator[tuple[Reas
     if axis.stop.brake and stop.sank_rad > axis.stop.brake.tolerance:
         moved = f"the load of {name} moved by {axis.limits.show(stop.sank_rad, 'rad')} while the drive held it"
         yield ReasonCode.LOAD_DROPPED, f"{moved}. Stiffen the drive's position loop, or raise stop.brake.tolerance"
+    if stop.abandoned == BrakingAbort.OVERSPEED:
+        limit = axis.limits.show(axis.limits.velocity, "rad/s")
+        yield ReasonCode.AXIS_TRIPPED, f"{name} exceeded its limit of {limit} while it was damped. Raise stop.kd"
     may_coast = not axis.stop.has_load and math.isinf(axis.limits.position[0])
     fix = "fit a brake resistor" + (" or set `stop.method: coast`" if may_coast else "")
     if stop.faulted:

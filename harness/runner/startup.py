@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from twinrig.graph.build import RunGraph
 from twinrig.graph.external.modes import OPEN, external_of
+from twinrig.graph.plant.wiring import joint_start_position
 from twinrig.graph.validation import describe_blocked_polls
 from twinrig.loop.axis import Activity, Mode
 from twinrig.loop.io.stream import Port
@@ -105,6 +106,10 @@ class Startup:
 
     def move_to_start(self) -> None:
         """Move the armed axes to the scenario's starting pose, if it has one. None moves unless all may."""
+        rig = self._graph.rig
+        for name in rig.plant.real if rig.plant and not self._executor.has_reached(Phase.STOPPING) else ():
+            if name in self._armed and name not in rig.start_positions:
+                self._armings[name].check_position(joint_start_position(rig, name))
         if not (start := self._graph.scenario.keys.start):
             return
         poses = {name: pose for name, pose in self._graph.rig.start_positions.items() if name in self._armed}

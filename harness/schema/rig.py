@@ -443,9 +443,13 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
         # The plant is in the tick, where no emulator behind a link could read it.
         sensors |= {name: one.model_copy(update={"link": None}) for name, one in sensors.items() if one.supplies}
     if form == "sim":
-        axes, links = {name: _simulated(axis) for name, axis in axes.items()}, {}
+        axes, links = {name: _simulated(document, name, axis) for name, axis in axes.items()}, {}
     elif plant and plant.real:
-        axes |= {name: _simulated(axes[name]) for name in joints if name not in plant.real and axes[name].link}
+        axes |= {
+            name: _simulated(document, name, axes[name])
+            for name in joints
+            if name not in plant.real and axes[name].link
+        }
         in_use = {axis.link for axis in axes.values()} | {sensor.link for sensor in sensors.values()}
         links = {name: link for name, link in links.items() if name in in_use}
     if form:
@@ -456,7 +460,9 @@ def rig_from(document: Document, form: str | None = None) -> Rig:
     )
 
 
-def _simulated(axis: Driver) -> Driver:
+def _simulated(document: Document, name: str, axis: Driver) -> Driver:
+    for problem in axis.known_problems():
+        raise document.error(("axes", name, "limits"), f"do not suit the drive: {problem.found}. {problem.fix}")
     direct: Driver = load_plugin("drivers", DIRECT, "driver").in_place_of(axis)
     return direct.model_copy(update=_DRIVEN_ROLE)
 

@@ -14,7 +14,7 @@ from twinrig.loop.axis import Mode
 from twinrig.schema.rig import Rig
 from twinrig.util.errors import ConfigError
 
-_TOLERANCE_RAD = 0.1
+START_TOLERANCE_RAD = 0.1
 
 
 def _read_pose(given: Any) -> str | dict[str, list[Quantity]]:
@@ -62,7 +62,7 @@ class Start(Config):
         axis = rig.axes[name]
         if self.tolerance and (axis.is_linear in self.tolerance.values or not self._is_mixed(rig)):
             return self.tolerance.for_axis(name, axis.is_linear, "tolerance")
-        return _TOLERANCE_RAD * (axis.travel_m_per_rad or 1.0)
+        return START_TOLERANCE_RAD * (axis.travel_m_per_rad or 1.0)
 
     def _is_mixed(self, rig: Rig) -> bool:
         return len({rig.axes[name].is_linear for name, _ in self._positions(rig)}) > 1

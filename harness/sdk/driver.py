@@ -367,6 +367,10 @@ class Driver(Config):
         """Whether the motor would turn for ever if the host died, so that the rig must be able to cut its power."""
         return False
 
+    def known_problems(self) -> list[Finding]:
+        """Return the problems that the rig's keys alone show. They would block a run, so `sim` refuses them too."""
+        return []
+
     def check_link(self, link: Link) -> None:
         """Raise ConfigError if the protocol cannot run over the link."""
         if link.carries != self.needs_link:

@@ -31,6 +31,7 @@ class ReasonCode(StrEnum):
     COMMAND_NOT_FOLLOWED = auto()
     CONTROLLER_SILENT = auto()
     COMMAND_NOT_SENT = auto()
+    LOAD_NOT_APPLIED = auto()
     FRAMES_UNSENT = auto()
     FRAMES_BLOCKED = auto()
     FAULT_NOT_INJECTED = auto()

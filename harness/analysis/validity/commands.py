@@ -40,6 +40,20 @@ def _rows_by_setpoint(record: RunFolder, name: str) -> Iterator[tuple[str, NDArr
     yield from ((Mode(int(mode)).name.lower(), modes == mode) for mode in np.unique(modes))
 
 
+def loads_not_applied(record: RunFolder, _result: RunResult) -> Iterator[str]:
+    signals, plan = record.running, record.plan
+    for joint, motor in plan.plant.real_joints.items() if plan.plant else ():
+        if (load := f"{joint}.plant.load") not in signals:
+            continue
+        name, needed = (joint if motor == "virtual" else motor), np.abs(signals[load])
+        if name == joint:  # in the robot, its drive would have to make the load's torque too
+            needed = np.fmax(needed, np.abs(signals[f"{joint}.torque"] - signals[load]))
+        if (limit := plan.axes[name].torque_limit) and (needed > limit).any():
+            fix = "Fit a load motor" if name == joint else "Raise that limit, or fit a stronger load motor"
+            most = show(limit, signals.units[load])
+            yield f"the load of {joint} needed more than the {most} that {name} may make. {fix}"
+
+
 def frames_unsent(record: RunFolder, result: RunResult) -> Iterator[str]:
     for name, link in result.links.items():
         if link.unsent > record.plan.timing.max_missed * (link.sent + link.unsent):

@@ -55,6 +55,8 @@ CONDITIONS = (
               commands.controllers_silent, hides_failure=True),
     Condition(Code.COMMAND_NOT_SENT, "command", "Clamping did not remove the whole command",
               commands.commands_clamped_away),
+    Condition(Code.LOAD_NOT_APPLIED, "command", "The plant's load on a real joint stayed within the torque limit",
+              commands.loads_not_applied, hides_failure=True, needs_consecutive_rows=True),
     Condition(Code.FRAMES_UNSENT, "command", "The transmit queue took the frames, within the rig's `max_missed`",
               commands.frames_unsent, hides_failure=True),
     Condition(Code.FRAMES_BLOCKED, "command", "A gateway blocked none of the controller's frames",

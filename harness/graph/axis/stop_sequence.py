@@ -17,7 +17,7 @@ _PARK_GAIN_PER_S = 10.0
 _RUNAWAY_FRACTION = 0.1  # of the speed limit: if braking adds this much speed, it has the wrong sign
 _PROGRESS_FRACTION = 0.98  # the speed must fall below this fraction of its last mark to count as slowing
 _STALLED_S, _STALLED_UNDER_LOAD_S = 0.5, 0.02
-_SETTLE_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
+_BRAKE_ANYWAY_S = 0.3  # a held load that does not come to rest in this time gets its brake anyway
 _RAMP_S = 0.04  # so that a rise of the bus voltage is seen before the full power flows back
 _SLOWEST_VOLTAGE_S = 0.2  # a stop does not wait for readings that are rarer than this
 _REACTION_S, _MIN_TORQUE_FRACTION = 0.2, 0.002
@@ -49,6 +49,7 @@ class BrakingAbort(IntEnum):
     NOT_SLOWING = 2
     BUS_VOLTAGE = 3
     TORQUE = 4
+    OVERSPEED = 5
 
 
 class StopInputs(Record):
@@ -85,7 +86,7 @@ class StopOutputs(Record):
     faulted: float
     fault_code: float
     peak_voltage_v: float
-    abandoned: float  # an Abandoned
+    abandoned: float  # a BrakingAbort
     sank: float  # how far a held load moved, in rad
     moved_s: float
     torque_limit: float  # this and the rest overwrite the limited command
@@ -197,6 +198,11 @@ def _torque_share(axis: StopInputs, stop: StopParameters, state: StopState, brak
     return math.ceil(clamp(share, 0.0, 1.0) * _TORQUE_STEPS) / _TORQUE_STEPS
 
 
+def _furthest_position(axis: StopInputs, stop: StopParameters) -> float:
+    """Return where the axis would be after the reaction time and twice its braking distance."""
+    return axis.position + axis.velocity * (_REACTION_S + abs(axis.velocity) / stop.deceleration)
+
+
 def _needs_full_torque(axis: StopInputs, stop: StopParameters, state: StopState, braking_s: float) -> bool:
     """Whether a position limit is too near for gentler braking.
 
@@ -204,8 +210,7 @@ def _needs_full_torque(axis: StopInputs, stop: StopParameters, state: StopState,
     """
     if math.isinf(stop.position_low):
         return False
-    travel_rad = axis.velocity * (_REACTION_S + abs(axis.velocity) / stop.deceleration)  # twice the braking distance
-    has_room = stop.position_low < axis.position + travel_rad < stop.position_high
+    has_room = stop.position_low < _furthest_position(axis, stop) < stop.position_high
     return not (
         has_room and state.was_healthy and braking_s + abs(axis.velocity) / stop.deceleration < stop.rest_within / 2
     )
@@ -245,7 +250,7 @@ def _park_or_hold(
     if is_at_rest or braking_s - state.slowed_s > _STALLED_UNDER_LOAD_S + stop.feedback_lag_s:
         state.fixed_s = min(state.fixed_s, braking_s)
     if stop.brake_within and not axis.brake_engaged:
-        if is_at_rest or braking_s - state.fixed_s > _SETTLE_S:
+        if is_at_rest or braking_s - state.fixed_s > _BRAKE_ANYWAY_S:
             outputs.wants_brake, state.held_s = 1.0, min(state.held_s, braking_s)
         if braking_s - state.held_s >= stop.brake_within:
             return Activity.DISABLE
@@ -254,12 +259,28 @@ def _park_or_hold(
     return _hold_position(axis, outputs, stop, state, braking_s >= state.fixed_s)
 
 
+def _is_nearing_limit(axis: StopInputs, stop: StopParameters, state: StopState) -> bool:
+    """Whether the axis must brake now to stop before a position limit. A standby assumes that it must."""
+    if math.isinf(stop.position_low):
+        return False
+    if not state.was_healthy:
+        return abs(axis.velocity) > stop.rest_velocity
+    reached = _furthest_position(axis, stop)
+    return (axis.velocity > 0.0 and reached > stop.position_high) or (
+        axis.velocity < 0.0 and reached < stop.position_low
+    )
+
+
 def _damp(axis: StopInputs, outputs: StopOutputs, stop: StopParameters, state: StopState, braking_s: float) -> int:
     """Let the axis sink against its damping until all the axes have settled. Return the activity."""
-    if axis.is_settled:
+    if abs(axis.velocity) > stop.velocity_limit:
+        outputs.abandoned = BrakingAbort.OVERSPEED
+    if axis.is_settled or outputs.abandoned:
         return Activity.DISABLE
     if not abs(axis.position - state.marked_position) <= _CREEP_FRACTION * stop.rest_velocity * SETTLING_S:
         state.marked_position, outputs.moved_s = axis.position, state.began_s + braking_s
+    if _is_nearing_limit(axis, stop, state):
+        return Activity.BRAKE
     outputs.mode, outputs.kp, outputs.kd, outputs.velocity, outputs.torque = Mode.IMPEDANCE, 0.0, stop.kd, 0.0, 0.0
     outputs.position = axis.drive_position if math.isfinite(axis.drive_position) else 0.0
     return Activity.HOLD
@@ -290,6 +311,8 @@ def _powered_activity(
         outputs.moved_s = state.began_s + braking_s
     elif stop.holds:
         state.was_held = 1.0
+        if speed > stop.rest_velocity:  # its neighbours may push it
+            outputs.moved_s = state.began_s + braking_s
         if axis.is_settled:
             return Activity.DISABLE
         return _hold_position(axis, outputs, stop, state, True)

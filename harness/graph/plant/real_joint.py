@@ -43,8 +43,8 @@ class Target(Record):
 
 
 @block
-def lead_plant(real: Measured, target: Target, _p: Record, _s: Record, clock: Clock) -> None:
-    """Aim the spring at where the real joint will be. Until the run starts, the plant's joint is put there."""
+def set_spring_target(real: Measured, target: Target, _p: Record, _s: Record, clock: Clock) -> None:
+    """Set the spring's target to where the real joint will be. Until the run starts, the plant's joint is put there."""
     if not math.isfinite(real.position + real.velocity + real.age):
         return
     target.position, target.velocity = real.position + real.velocity * (real.age + clock.dt_s), real.velocity
@@ -95,6 +95,11 @@ def load_motors(rig: Rig) -> dict[str, str]:
     return {motor: joint for joint in joints if (motor := rig.coupled_to(joint))}
 
 
+def loading_axes(rig: Rig) -> dict[str, str]:
+    """Return the real joint whose load each axis applies: a load motor, or a joint that has none."""
+    return {rig.coupled_to(joint) or joint: joint for joint in (rig.plant.real if rig.plant else ())}
+
+
 def load_signal(axis: str) -> str:
     return f"{axis}.plant.load"
 
@@ -131,7 +136,7 @@ def _wire_real_joint(program: Program, rig: Rig, plant: PlantWiring, axis: str) 
     command = {field: program.set(spring.row(f"command.{field}"), settings.get(field, 0.0)) for field in DRIVE_INPUTS}
     target = {f"plant_{field}": joint.joint(field, axis) for field in ("position", "velocity")}
     target |= spring.wiring_as("shaft_", ("position", "velocity"))
-    program.add(spring.label("lead"), lead_plant, rows.feedback.prefix, command | target)
+    program.add(spring.label("target"), set_spring_target, rows.feedback.prefix, command | target)
     model = Rigid.model_construct(
         inertia=rig.plant.own_values(axis).get("inertia") or getattr(rig.twins.get(axis), "inertia", 0.0)
     )
@@ -147,8 +152,7 @@ def _wire_real_joint(program: Program, rig: Rig, plant: PlantWiring, axis: str) 
 
 def wire_load(program: Program, rig: Rig, axis: str) -> None:
     """After the faults, add the plant's load to the command of a load motor, or of a real joint without one."""
-    is_own_load = rig.plant and axis in rig.plant.real and not rig.coupled_to(axis)
-    joint = axis if is_own_load else load_motors(rig).get(axis)
+    joint = loading_axes(rig).get(axis)
     if joint and load_signal(joint) in program.signals:
         rows = AxisRows(axis)
         program.add(

@@ -63,11 +63,14 @@ def start_values(rig: Rig) -> dict[str, float]:
     return values | {model.port("position", axis): position for axis, position in positions.items()}
 
 
+def joint_start_position(rig: Rig, axis: str) -> float:
+    assert rig.plant
+    return start_values(rig).get(rig.plant.model.port("position", axis), 0.0)
+
+
 def start_position(rig: Rig, axis: str) -> float:
     """Return the position at which a simulated axis begins."""
-    if rig.plant and rig.is_in_plant(axis):
-        return start_values(rig).get(rig.plant.model.port("position", axis), 0.0)
-    return rig.start_positions.get(axis, 0.0)
+    return joint_start_position(rig, axis) if rig.is_in_plant(axis) else rig.start_positions.get(axis, 0.0)
 
 
 def monitor_plant(program: Program, rows: PlantRows) -> None:
@@ -119,7 +122,7 @@ class PlantWiring:
         else:
             program.add(rows.label("release"), coupling.release_at_start, "", rows.prefix, phases=self._phases)
         self._wire_cycle()
-        if not release and self._instance == "plant":
+        if not release:
             monitor_plant(program, rows)
         for wire in self._later:
             wire()

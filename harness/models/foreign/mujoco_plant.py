@@ -169,6 +169,24 @@ class MujocoPlant(Plant):
         )
         return PlantModel(spec, driven, first_values, keyframes, model.opt.timestep, not is_floating)
 
+    def _check_friction_acts(self, model: Any, geom: int) -> None:
+        """In a contact, MuJoCo takes the friction of the geom with the higher priority, or else the greater one."""
+        name, body = model.geom(geom).name, model.geom_bodyid[geom]
+        if geom in model.pair_geom1 or geom in model.pair_geom2:
+            raise ConfigError("has no effect on the geom's <pair>. Change the friction there.", "friction", name)
+        for other in map(model.geom, range(model.ngeom)):
+            can_touch = (
+                model.geom_contype[geom] & other.conaffinity[0] or model.geom_conaffinity[geom] & other.contype[0]
+            )
+            bodies = [body, other.bodyid[0]]
+            if not can_touch or len(set(model.body_rootid[bodies])) == 1 or not model.body_weldid[bodies].any():
+                continue
+            is_rougher = other.name not in self.friction and other.friction[0] > self.friction[name]
+            if (other.priority[0], is_rougher) > (model.geom_priority[geom], False):
+                problem = f"has no effect against {other.name or 'an unnamed geom'}, whose friction MuJoCo would use."
+                fix = f"Set that geom's friction instead, or give {name} a higher `priority` in the model."
+                raise ConfigError(f"{problem} {fix}", "friction", name)
+
     def _parameters(self, read: MujocoModel, dofs: list[int]) -> dict[str, tuple[str, int, float]]:
         """Return, for each of the block's parameters, the model's array that it sets, its index and its value."""
         model = read.model
@@ -184,5 +202,6 @@ class MujocoPlant(Plant):
         geoms = [model.geom(number).name for number in range(model.ngeom)]
         for number, (name, friction) in enumerate(self.friction.items()):
             _check_known(name, list(filter(None, geoms)), "a colliding geom", "friction", name)
+            self._check_friction_acts(model, geoms.index(name))
             targets[f"friction[{number}]"] = ("geom_friction", 3 * geoms.index(name), friction)
         return targets

@@ -1,5 +1,8 @@
 """The MuJoCo plant, against plain MuJoCo."""
 
+import contextlib
+import json
+
 import numpy as np
 import pytest
 
@@ -173,6 +176,45 @@ def test_a_held_robot_stays_up_until_all_its_drives_are_disabled_together(lab, f
     assert run.verdict == "pass", run.reasons
 
 
+def test_a_joint_that_falls_beyond_its_speed_limit_while_damped_aborts_the_run(lab):
+    drive = {"limits": DRIVE["limits"] | {"velocity": "3 rad/s"}, "stop": {"method": "damp", "kd": "0.3 N*m*s/rad"}}
+    command = {"arm.position": "1.5 rad", "arm.kp": "60 N*m/rad", "arm.kd": "3 N*m*s/rad"}
+    run = lab.run(arm_scenario(lab, command, start={"pose": {"arm": "1.5 rad"}}), arm_rig(lab, drive=drive))
+    assert run.verdict == "aborted"
+    assert "exceeded its limit of 3 rad/s while it was damped" in run.reasons[0]
+
+
+def test_a_damped_axis_brakes_before_its_position_limit(lab):
+    drive = DRIVE | {"node": 1, "twin": {"inertia": "0.05 kg*m^2"}, "stop": {"method": "damp", "kd": "0.1 N*m*s/rad"}}
+    drive["limits"] = DRIVE["limits"] | {"position": ["-2 rad", "2 rad"]}
+    rig = arm_rig(lab, axes={"shoulder": drive}, groups={"arm": ["shoulder"]})
+    rig.write_text(json.dumps({key: value for key, value in json.loads(rig.read_text()).items() if key != "plant"}))
+    run = lab.run(arm_scenario(lab, {"arm.velocity": "5 rad/s"}, "0.38 s"), rig)
+    positions, speeds = (while_stopping(run, f"shoulder.{field}") for field in ("position", "velocity"))
+    assert speeds[0] > 4  # damping alone would let it run on for 2 rad
+    assert positions.max() < 2.1
+
+
+@pytest.mark.parametrize(
+    ("floor", "friction", "is_refused"),
+    [
+        ('priority="1"', {"hand": 2}, True),
+        ('priority="1"', {"floor": 0.1}, False),
+        ("", {"hand": 0.1}, True),
+        ("", {"floor": 0.1}, True),
+        ("", {"hand": 2}, False),
+        ("", {"hand": 0.1, "floor": 0.1}, False),
+    ],
+)
+def test_a_friction_that_mujoco_would_ignore_is_refused(lab, floor, friction, is_refused):
+    model = f"""<mujoco><worldbody><geom name="floor" type="plane" size="1 1 1" {floor}/>
+      <body pos="0 0 1"><joint name="shoulder"/><joint name="elbow" axis="1 0 0"/><geom name="hand" size="0.1"/></body>
+    </worldbody></mujoco>"""
+    rig = arm_rig(lab, model, plant={"keyframe": None, "friction": friction})
+    with pytest.raises(FileError, match="has no effect against") if is_refused else contextlib.nullcontext():
+        assert lab.prepare(arm_scenario(lab), rig)
+
+
 def test_a_joint_whose_drive_fails_is_disabled_while_the_other_damps(lab):
     live = lab.start(arm_scenario(lab), arm_rig(lab)).until(0.5)
     live.override("injected_fault", 1, "elbow")
@@ -217,3 +259,9 @@ def test_a_rig_that_does_not_fit_its_plant_is_refused(lab, keys, words):
     with pytest.raises(FileError, match=r"\.rig\.yaml:\d+: ") as caught:
         lab.prepare(arm_scenario(lab), arm_rig(lab, **keys))
     assert words in str(caught.value)
+
+
+def test_sim_refuses_a_torque_limit_that_the_motor_cannot_reach(lab):
+    rig = arm_rig(lab, drive={"driver": "robstride", "model": "RS02"})
+    with pytest.raises(FileError, match="torques only up to 17 N"):
+        lab.prepare(arm_scenario(lab), rig, "sim")

@@ -5,6 +5,7 @@ import pytest
 
 from support.robots import BUS, DRIVE, arm_rig, arm_scenario, joint_signals
 from twinrig.schema.rig import load_rig
+from twinrig.util.errors import FileError
 
 ON_BENCH = DRIVE | {"node": 1, "twin": {"inertia": "0.05 kg*m^2"}, "stop": {"method": "brake"}}
 SIMULATED = {"driver": "direct", "limits": DRIVE["limits"]}
@@ -65,3 +66,25 @@ def test_it_runs_in_real_time(lab):
     run = lab.run(lift(lab), rig, "emulated")
     assert run.verdict == "pass", run.reasons
     assert run["shoulder.plant.load"][-100:].mean() < -2
+
+
+def test_a_real_joint_that_is_far_from_the_plants_pose_is_not_loaded(lab):
+    run = lab.run(arm_scenario(lab), arm_rig(lab, axes={"shoulder": ON_BENCH, "elbow": SIMULATED} | LOAD_MOTOR))
+    assert run.verdict == "blocked"
+    assert "the plant begins with it at 0.3 rad" in run.reasons[0]
+
+
+@pytest.mark.parametrize("record", [{}, {"record": {"rate": "50 Hz"}}])
+@pytest.mark.parametrize("weak", ["shoulder", "load"])
+def test_a_load_beyond_the_torque_limit_makes_the_run_invalid(lab, weak, record):
+    axes = {"shoulder": ON_BENCH, "elbow": SIMULATED} | (LOAD_MOTOR if weak == "load" else {})
+    axes[weak] = axes[weak] | {"limits": DRIVE["limits"] | {"torque": "2 N*m", "torque_tolerance": "100 %"}}
+    scenario = arm_scenario(lab, LIFT, "1.5 s", start={"pose": {"arm": "0.3 rad"}, "within": "0.5 s"}, **record)
+    run = lab.run(scenario, arm_rig(lab, axes=axes))
+    assert (run.verdict, "load_not_applied" in run.reason_codes) == ("invalid", True), run.reasons
+
+
+def test_a_torque_fault_on_a_virtually_loaded_joint_is_refused(lab):
+    scenario = arm_scenario(lab, faults=[{"kind": "saturation", "axis": "arm", "torque": "1 N*m"}])
+    with pytest.raises(FileError, match="limits the torque of shoulder"):
+        lab.prepare(scenario, arm_rig(lab, axes={"shoulder": ON_BENCH, "elbow": SIMULATED}))

@@ -13,6 +13,7 @@ from twinrig.cli import progress
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.batch.simulator import Simulator
 from twinrig.studies.map.build import make_map
+from twinrig.studies.map.candidates import runnable_values
 from twinrig.studies.map.effort import StageSizes
 from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import load_study
@@ -191,3 +192,8 @@ def test_a_log_gets_a_line_of_progress_only_now_and_then(capfd):
         update(str(now_s))
     times_s = np.array(capfd.readouterr().err.split(), int)
     assert times_s[0] == 5 and np.diff(times_s).min() == 10 and np.diff(times_s).max() == 60
+
+
+def test_a_candidates_delay_of_less_than_half_a_tick_is_written_as_zero(tmp_path):
+    study = arm_study(tmp_path, {"faults[delay].delay": ["0 ms", "30 ms"]})
+    assert runnable_values(study, np.array([[2e-17], [0.01]])).tolist() == [[0.0], [0.01]]

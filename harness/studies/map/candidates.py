@@ -36,6 +36,8 @@ class Proposal:
         name, margins = f"{study.keys.name}-{label}", self.margins.values()
         listed = ", ".join(f"{model_label(model)} {margin:+.3g}" for model, margin in self.margins.items())
         description = f"Near the pass/fail boundary. Simulated margins: {listed}."
+        if of_rig := [f"{key} = {value:.4g}" for key, value in self.values.items() if is_rig_override(f"{key}=")]:
+            description += f" They assume, in SI units: {', '.join(of_rig)}."
         file = write_scenario(scenario, folder / FOLDER, name=name, description=description)
         return ProposedRun.of(
             name=name,
@@ -54,8 +56,14 @@ def write_candidates(study: Study, proposals: Sequence[Proposal], folder: Path) 
     ]
 
 
-def reset_rig_variables(study: Study, values: Floats) -> Floats:
-    """Set the variables of the rig to their medians, because a scenario cannot change a real axis."""
+def runnable_values(study: Study, values: Floats) -> Floats:
+    """Return values that a scenario can state.
+
+    It cannot change a real axis, so the rig's variables get their medians. It refuses a fault's time of less than half
+    a tick, which an episode rounds to zero.
+    """
+    is_fault_time = [one.key.startswith("faults") and one.unit == "s" for one in study.job.parameters]
+    values = np.where((np.abs(values) < study.graph.program.period_ns / 2e9) & is_fault_time, 0.0, values)
     is_of_rig = [is_rig_override(f"{key}=") for key in study.envelope.keys]
     return np.where(is_of_rig, study.envelope.nominal, values)
 
@@ -74,7 +82,7 @@ def choose_candidates(sampler: Sampler, simulated: Sequence[Episodes]) -> list[P
     shortlist = _shortlist(margins, rarity, StageSizes(sampler).shortlist)
     if not len(shortlist):
         return []
-    samples = ParameterSamples.of(reset_rig_variables(study, values[shortlist]))
+    samples = ParameterSamples.of(runnable_values(study, values[shortlist]))
     numbers = np.concatenate([episodes.numbers for episodes in usable])[shortlist]
     results = {model: sampler.simulate(samples, numbers, "candidate", model=model) for model in study.models}
     reference, by_model = results[STUDY_MODEL], np.array([episodes.margin for episodes in results.values()])

@@ -11,7 +11,7 @@ from twinrig.record.analyses.map import STUDY_MODEL
 from twinrig.record.analyses.transfer import AROUND_FAILURE, MOST_UNCERTAIN, TRIP, Target
 from twinrig.studies.batch.pool import WorkerPool
 from twinrig.studies.envelope import Floats, ParameterSamples
-from twinrig.studies.map.candidates import FOLDER, Proposal, reset_rig_variables
+from twinrig.studies.map.candidates import FOLDER, Proposal, runnable_values
 from twinrig.studies.sampler import Sampler
 from twinrig.studies.study import Study
 from twinrig.studies.transfer.gap_model import GapModel
@@ -54,7 +54,7 @@ def _bracketing_points(sampler: Sampler, run: ReplayedRun, spans: Floats) -> Ite
     offsets = sampler.rng("targets").normal(0, _NEIGHBOUR_SIGMA, (_NEIGHBOURS, len(centre))) * spans
     offsets[:, [variable.is_discrete for variable in study.envelope.variables]] = 0
     low, high = np.array([(parameter.low, parameter.high) for parameter in study.job.parameters]).T
-    values = reset_rig_variables(study, np.clip(centre + offsets, low, high))
+    values = runnable_values(study, np.clip(centre + offsets, low, high))
     is_usable = study.envelope.apply_rules(values).is_usable
     values = values[is_usable] if is_usable.any() else values
     numbers = np.full(len(values), float(run.matched.episode))
@@ -72,7 +72,7 @@ def _bracketing_points(sampler: Sampler, run: ReplayedRun, spans: Floats) -> Ite
 
 def most_uncertain(study: Study, model: GapModel, values: Floats, numbers: Floats, margins: Floats) -> list[NextRun]:
     """Propose one of the map's episodes: a likely one, far from the runs, whose result the rig might reverse."""
-    values = reset_rig_variables(study, values)
+    values = runnable_values(study, values)
     prediction = model.predict(values)
     rarity = np.mean(((values - study.envelope.nominal) / study.envelope.reference.scales) ** 2, axis=1)
     scores = prediction.reversal_probability(margins) * (1 - prediction.explained) * np.exp(-0.5 * rarity)

@@ -9,7 +9,7 @@ JOINTS = [f"{leg}_{part}_joint" for leg in LEGS for part in ("hip", "thigh", "ca
 IMU = {
     "kind": "dbc",
     "link": "FR",
-    "file": str(EXAMPLES / "imu.dbc"),
+    "file": str(EXAMPLES / "go1" / "imu.dbc"),
     "period": "4 ms",
     "max_age": "400 ms",
     "signals": {f"g{axis}": f"Rates.{axis.upper()}" for axis in "xyz"}

@@ -8,6 +8,7 @@ from support import sabotage
 from support.authority import STOP, pilot
 from support.evidence import edit_events, edit_json
 from support.lab import ROOT, cruise, profile
+from support.robots import DRIVE, arm_rig, arm_scenario
 from support.roles import EXTERNAL, GATEWAY, SERVED, SET_STATE, Controller
 from twinrig import open_run
 from twinrig.analysis.judge.verdict import judge
@@ -158,6 +159,14 @@ def controller_that_reboots_its_drive(lab):
 def torque_limit_next_to_zero(lab):
     policy = profile("torque", ("0 s", "0.1 N*m"))
     return lab.run(lab.scenario(policy=policy), changes={"axes.wheel.limits.torque": "1e-6 N*m"})
+
+
+@breaks("load_not_applied")
+def load_motor_that_is_too_weak(lab):
+    real = DRIVE | {"node": 1, "twin": {"inertia": "0.05 kg*m^2"}, "stop": {"method": "brake"}}
+    weak = real | {"node": 2, "shaft": "shoulder", "limits": DRIVE["limits"] | {"torque": "2 N*m"}}
+    axes = {"shoulder": real, "elbow": {"driver": "direct", "limits": DRIVE["limits"]}, "load": weak}
+    return lab.run(arm_scenario(lab, start={"pose": {"arm": "0.6 rad"}}), arm_rig(lab, axes=axes))
 
 
 @breaks("no_readback")

@@ -112,7 +112,7 @@ def test_a_separate_program_makes_it_stand_and_squat(lab):
     ]
     scenario = lab.scenario(policy={"kind": "external", "wait": "15 s"}, duration="2.6 s", checks=checks)
     prepared = lab.prepare(scenario, rig, None, aliases)
-    words = [sys.executable, EXAMPLES / "go1_squat.py", *aliases.values()]
+    words = [sys.executable, EXAMPLES / "go1" / "go1_squat.py", *aliases.values()]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as program:
         try:
             run = prepared.start().wait()

@@ -142,7 +142,8 @@ class ImpedanceDriver(RegisterDriver):
         return None if data is None else float(self.registers[name].unpack(data))
 
     def known_problems(self) -> list[Finding]:
-        return list(self.examine_limits(self.known_ranges))
+        """A twin reports any speed, so only the torque's range matters to it."""
+        return [finding for finding in self.examine_limits(self.known_ranges) if finding.subject == "torque range"]
 
     def examine_limits(self, ranges: Ranges) -> Iterator[Finding]:
         velocity, torque = _MAX_VELOCITY_SHARE * ranges.velocity / self.gear_ratio, ranges.torque * self.gear_ratio

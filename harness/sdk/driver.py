@@ -368,7 +368,7 @@ class Driver(Config):
         return False
 
     def known_problems(self) -> list[Finding]:
-        """Return the problems that the rig's keys alone show. They would block a run, so `sim` refuses them too."""
+        """Return the rig's limits that this drive cannot reach. `sim` refuses them, or it would show a better drive."""
         return []
 
     def check_link(self, link: Link) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.emulation import twins
-from twinrig.graph.plant.wiring import PlantWiring
+from twinrig.graph.plant.wiring import PlantWiring, monitor_plant
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
@@ -25,6 +25,7 @@ def wire_prediction(program: Program, rig: Rig, instance: str, modes: Mapping[st
         delayed = twins.wire_delay(program, rig, name, label, rows.sent.wiring(SENT), watchdog_s, None, Phase.RUNNING)
         plant.drive(name, twins.actuator_of(rig, name, label, delayed, gains))
     plant.close()
+    monitor_plant(program, plant.rows)
     for name, axis_modes in modes.items():
         label, feedback = f"{name}.{instance}", AxisRows(name).feedback.prefix
         restarts = {"horizon": getattr(rig.twins[name], "horizon", math.inf) if instance == "ahead" else math.inf}

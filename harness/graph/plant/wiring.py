@@ -122,7 +122,7 @@ class PlantWiring:
         else:
             program.add(rows.label("release"), coupling.release_at_start, "", rows.prefix, phases=self._phases)
         self._wire_cycle()
-        if not release:
+        if not release and self._instance == "plant":
             monitor_plant(program, rows)
         for wire in self._later:
             wire()

@@ -9,6 +9,7 @@ import pytest
 import twinrig
 from support.lab import while_stopping
 from support.robots import ARM, DRIVE, PERIOD_S, arm_rig, arm_scenario, in_plain_mujoco, joint_signals
+from twinrig.loop.layout import PlantFailure
 from twinrig.record.identities import read_identities
 from twinrig.studies.batch.job import SimulationJob, SweptParameter
 from twinrig.studies.batch.simulator import Simulator
@@ -265,3 +266,15 @@ def test_sim_refuses_a_torque_limit_that_the_motor_cannot_reach(lab):
     rig = arm_rig(lab, drive={"driver": "robstride", "model": "RS02"})
     with pytest.raises(FileError, match="torques only up to 17 N"):
         lab.prepare(arm_scenario(lab), rig, "sim")
+
+
+@pytest.mark.parametrize(("instance", "verdict"), [("plant.twin", "aborted"), ("shadow.estimate.plant", "pass")])
+def test_a_failed_prediction_aborts_the_run_but_a_shadows_failure_does_not(lab, instance, verdict):
+    hold = {"kind": "profile", "axis": "shoulder", "command": "torque", "step": {"to": "1 N*m"}}
+    scenario = lab.scenario(policy=hold, shadow=hold, checks=[{"name": "slow", "always": "arm.velocity < 25 rad/s"}])
+    live = lab.start(scenario, arm_rig(lab)).until(0.2)
+    live.session.instance[f"{instance}:failure"] = PlantFailure.UNSTABLE
+    run = live.wait()
+    assert run.verdict == verdict, run.reasons
+    if verdict == "pass":
+        assert "the simulation of the plant" in [check.name for check in run.evaluation.shadow.would_be_violations]

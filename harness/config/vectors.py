@@ -9,7 +9,7 @@ from twinrig.config.expressions import MAX_CHARACTERS, MAX_EXPANDED_CHARACTERS, 
 from twinrig.config.messages import suggest
 from twinrig.config.motion import unit_for
 from twinrig.loop.arrays import elements, port_of, sizes_of
-from twinrig.loop.axis import SETPOINT
+from twinrig.loop.axis import SETPOINT, original_signal
 from twinrig.util.errors import ConfigError
 
 # For each function that reduces a vector: the form of the result, the form of a member, and the text between members.
@@ -80,7 +80,7 @@ class Vectors:
         owner, dot, rest = name.partition(".")
         if dot and owner in self.groups:
             return [f"{axis}.{rest}" for axis in self.groups[owner]]
-        return elements(name, self.arrays.get(name.replace(".seen.", ".", 1), 0))
+        return elements(name, self.arrays.get(original_signal(name), 0))
 
     def _reduced(self, text: str) -> str:
         """Write out each reduction of a vector, the innermost first."""

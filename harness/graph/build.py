@@ -14,15 +14,15 @@ from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.sensor_limits import limited_signals
 from twinrig.graph.control import components
 from twinrig.graph.external.modes import external_modes
-from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults, seen_signal
+from twinrig.graph.faults.wiring import PlacedFault, choose_axis, place_faults
 from twinrig.graph.link.restbus import check_load, check_signal_sources, place_buses
 from twinrig.graph.pipeline import GraphIndex, ScenarioBinding, wire_tick
-from twinrig.graph.plant.real_joint import load_motors
+from twinrig.graph.plant.real_joint import loading_axes
 from twinrig.graph.plant.wiring import PlantRows
 from twinrig.graph.steps.wiring import check_axes, clamp_warnings, gain_warnings
 from twinrig.graph.validation import check_graph
 from twinrig.graph.vectors import written_out
-from twinrig.loop.axis import Mode
+from twinrig.loop.axis import Mode, seen_signal
 from twinrig.loop.instance import Instance
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
 from twinrig.loop.program import RUN_ROWS, Program
@@ -212,7 +212,8 @@ def build_graph(
         modes |= {axis: max(procedure.modes_of(axis)) for axis in rig.axes if axis in procedure.axes}
     external = external_modes(scenario, rig)
     modes |= external
-    for motor in load_motors(rig) if modes.keys() & set(rig.joints) else ():
+    load_motors = [axis for axis, joint in loading_axes(rig).items() if axis != joint]
+    for motor in load_motors if modes.keys() & set(rig.joints) else ():
         with rig.document.locating("axes", motor):
             components.check_mode(rig, motor, modes.setdefault(motor, Mode.TORQUE))
     named = _signals_named(scenario, bound)

@@ -28,7 +28,7 @@ from twinrig.graph.link import wiring as link_wiring
 from twinrig.graph.link.bus import BusWiring
 from twinrig.graph.link.restbus import RestBusWiring
 from twinrig.graph.link.wiring import HostLink, direct_link_name, link_name_of, make_link, served_link_name
-from twinrig.graph.plant import prediction, real_joint, remote, supplied
+from twinrig.graph.plant import prediction, real_joint, remote
 from twinrig.graph.plant.wiring import PlantRows, PlantWiring
 from twinrig.graph.steps import wiring as steps
 from twinrig.loop.axis import Activity, Mode
@@ -183,7 +183,7 @@ def wire_tick(
     real_joint.wire_real_joints(program, rig, plant, list(axes))
     plant.close()
     plant_mailbox = _wire_plant_elsewhere(program, rig, axes) if binding.scenario and not plant else None
-    supplied.wire_measured_signals(program, rig, replaced)
+    _wire_measured_signals(program, rig, replaced)
     _emulate_instruments(program, rig, instrument_mailboxes, in_lockstep=False)
     for name, mailbox in instrument_mailboxes.items():
         instruments.wire_instrument(program, rig, name, mailbox)
@@ -196,12 +196,7 @@ def wire_tick(
             sensors.wire_reference_sensor(program, rig, name, reference, axis.max_age_s)
         faults.inject_on_sensor(axis)
         axis.monitor(binding.expectations.get(name, ()), is_external=name in external_axes)
-        if (
-            name in binding.modes
-            and name in rig.twins
-            and not rig.axes[name].shaft
-            and not _is_predicted_by_plant(rig, name)
-        ):
+        if name in binding.modes and name in rig.twins and not rig.axes[name].shaft and not rig.modelled_joint(name):
             coupled = rig.coupled_to(name)
             load_torque = axes[coupled].rows.feedback.torque if coupled in axes else None
             twins.wire_predictions(program, rig, name, binding.modes_of(name), load_torque)
@@ -271,13 +266,16 @@ def _supplied_inputs(rig: Rig, binding: ScenarioBinding) -> list[LimitedSignal]:
     return [LimitedSignal(*item) for item in fields.items()]
 
 
-def _is_predicted_by_plant(rig: Rig, axis: str) -> bool:
-    return bool(rig.plant) and axis in rig.joints and not (rig.plant and axis in rig.plant.real)
+def _wire_measured_signals(program: Program, rig: Rig, sensors: Collection[str]) -> None:
+    """Copy these sensors' signals to the plant's that they supply. A simulated plant keeps its true values."""
+    for signal, supplier in rig.suppliers.items() if rig.is_real_robot else ():
+        if supplier.sensor in sensors:
+            program.add(f"{signal}:measure", seen.copy_value, {"value": supplier.signal}, {"value": signal})
 
 
 def _wire_plant_predictions(program: Program, rig: Rig, binding: ScenarioBinding) -> None:
     """Predict the joints of a robot with a fixed base. A floating one soon parts from its twin, so only on request."""
-    modes = {name: binding.modes_of(name) for name in binding.modes if _is_predicted_by_plant(rig, name)}
+    modes = {name: binding.modes_of(name) for name in binding.modes if rig.modelled_joint(name)}
     if not (rig.plant and modes and rig.plant.model.accepts_state) or rig.plant.real:
         return
     is_named = any(f".{instance}." in name for name in binding.named_signals for instance in prediction.INSTANCES)

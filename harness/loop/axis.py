@@ -175,3 +175,13 @@ STAMPS = ("motion_time", "torque_time", "status_time")
 NEVER = float("-inf")
 TABLE_COUNT = 3  # the maximum number of tables that a decoder may take after its frame queue
 LIMIT_ROUNDING = 1.0 + 1e-4  # an encoded value may exceed a limit by this factor, and still count as within it
+
+
+def seen_signal(signal: str) -> str:
+    """Return the name of a signal's copy after sensor faults."""
+    return signal.replace(".", ".seen.", 1)
+
+
+def original_signal(signal: str) -> str:
+    """Undo `seen_signal`. Any other name stands for itself."""
+    return signal.replace(".seen.", ".", 1)

@@ -12,6 +12,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from twinrig.config.units import DisplayUnit, show
+from twinrig.loop.evaluator import TIE_MARGIN
 from twinrig.record.analyses.datasheet import DatasheetDocument, LotDocument
 from twinrig.record.analyses.experiment import ExperimentDocument
 from twinrig.record.analyses.map import MapDocument
@@ -84,6 +85,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"quantity": quantity, "share": share, "chance": chance}
     environment.filters |= {"thousands": _format_count, "timestamp": _format_time, "status_class": _status_class}
     environment.globals |= {
+        "tie_margin": TIE_MARGIN,
         "fault_colours": SERIES_COLOURS,
         "source_meanings": _SOURCE_MEANINGS,
         "max_rows": _MAX_TABLE_ROWS,

@@ -13,6 +13,7 @@ from twinrig.analysis.judge.values import known_values
 from twinrig.analysis.run import Run
 from twinrig.config.expressions import names_in
 from twinrig.loop.arrays import port_of
+from twinrig.loop.axis import original_signal, seen_signal
 from twinrig.record.plan import RunPlan
 from twinrig.report.playback import packed
 from twinrig.report.plots import Line, Panel, axis_panels, downsample, is_auxiliary, margin_panels
@@ -152,7 +153,7 @@ class RobotPlots:
                 fields.setdefault(name.partition(".")[2], []).append(name)
         units = self._signals.units
         for field, names in fields.items():
-            if field.startswith("seen.") and all(self._is_copy(name, name.replace(".seen.", ".")) for name in names):
+            if field.startswith("seen.") and all(self._is_copy(name, original_signal(name)) for name in names):
                 continue
             if group and len(names) == len(axes) and (value := self._constant(names)) is not None:
                 self.constants.append((f"{group}.{field}", value, units[names[0]]))
@@ -170,11 +171,11 @@ class RobotPlots:
                 vectors.setdefault((port_of(name), self._signals.units[name]), []).append(name)
         read = self._read_vectors()
         for (vector, unit), names in vectors.items():
-            if ".seen." in vector and all(name.replace(".seen.", ".", 1) in self._signals for name in names):
+            if ".seen." in vector and all(original_signal(name) in self._signals for name in names):
                 continue
             lines = [Line(name.removeprefix(vector) or name, name, "member") for name in names]
             for line in list(lines):
-                seen = line.signal.replace(".", ".seen.", 1)
+                seen = seen_signal(line.signal)
                 if seen in self._signals and not self._is_copy(seen, line.signal):
                     lines.insert(lines.index(line), Line(f"{line.name} seen", seen, "altered"))
             is_plant = vector.startswith("plant.")
@@ -198,7 +199,7 @@ class RobotPlots:
             *(plan.plant.policy_reads if plan.plant else ()),
             *(name for name in plan.signals if ".seen." in name),
         ]
-        return {port_of(name).replace(".seen.", ".", 1) for name in names}
+        return {original_signal(port_of(name)) for name in names}
 
 
 def _points_per_line(points: float, panels: Sequence[Panel]) -> int:

@@ -13,11 +13,11 @@ from twinrig.config.expressions import names_in, quantities_in
 from twinrig.config.units import Quantity, display_units_in, quantities_among
 from twinrig.graph.build import RunGraph, judged_expressions
 from twinrig.graph.external.modes import external_of
-from twinrig.graph.faults.wiring import PlacedFault, seen_signal
+from twinrig.graph.faults.wiring import PlacedFault
 from twinrig.graph.pipeline import GraphIndex
 from twinrig.graph.reduction import reduction_of
 from twinrig.loop.arrays import port_of
-from twinrig.loop.axis import MEASURED
+from twinrig.loop.axis import MEASURED, seen_signal
 from twinrig.loop.layout import TIMING_COLUMNS
 from twinrig.record.plan import RunPlan, WithExpressions
 from twinrig.runner.executors.ports import controller_links

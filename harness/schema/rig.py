@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -17,6 +18,7 @@ from twinrig.config.fields import Config, Duration, ExistingFile, FileVersion, F
 from twinrig.config.motion import reading_axis, travel_being_read
 from twinrig.config.registry import find_file, load_plugin, plugins
 from twinrig.config.vectors import Vectors
+from twinrig.loop.axis import original_signal
 from twinrig.schema import rig_validation, supplies
 from twinrig.schema.action import WITHHELD, Action
 from twinrig.schema.overrides import apply_overrides
@@ -183,7 +185,7 @@ class Rig:
         """The axes and sensors, by name."""
         return {**self.axes, **self.sensors}
 
-    @property
+    @cached_property
     def vectors(self) -> Vectors:
         return vectors_of(self.keys.groups, self.plant, [name for name, axis in self.axes.items() if axis.is_linear])
 
@@ -191,6 +193,10 @@ class Rig:
     def joints(self) -> list[str]:
         """The axes that drive the plant's joints."""
         return list(self.plant.model.joints) if self.plant else []
+
+    def modelled_joint(self, axis: str) -> Joint | None:
+        """Return the axis's joint in the plant's model, unless that is a real joint among simulated ones."""
+        return self.plant.model.joints.get(axis) if self.plant and axis not in self.plant.real else None
 
     def check_stands_alone(self, name: str) -> None:
         """Raise ConfigError for a joint of the plant, whose load an analysis of one axis would take for its own."""
@@ -202,7 +208,7 @@ class Rig:
 
     def is_in_plant(self, name: str) -> bool:
         """Whether the plant moves the axis's shaft, which is then simulated, emulated or served."""
-        if not self.plant or name not in self.plant.model.joints or name in self.plant.real:
+        if not self.modelled_joint(name):
             return False
         axis = self.axes[name]
         return not axis.link or axis.role == "served" or not self.links[axis.link].channel
@@ -229,7 +235,7 @@ class Rig:
     def supplier_of(self, signal: str) -> supplies.Supplier | None:
         """Return the sensor's signal from which `plant.seen.NAME` comes, or `plant.NAME` on a real robot."""
         is_measured = self.is_real_robot or signal.startswith("plant.seen.")
-        return self.suppliers.get(signal.replace(".seen.", ".", 1)) if is_measured else None
+        return self.suppliers.get(original_signal(signal)) if is_measured else None
 
     @property
     def instruments(self) -> dict[str, Instrument]:

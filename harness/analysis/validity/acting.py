@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinrig.analysis.judge.temporal import EPSILON_S
-from twinrig.loop.axis import SETPOINT, Mode
+from twinrig.loop.axis import SETPOINT, Mode, original_signal
 from twinrig.record.plan import PlannedFault, RunPlan
 from twinrig.record.reader import RunFolder, Signals
 
@@ -19,7 +19,7 @@ def unaltered_signal(plan: RunPlan, signals: Signals, seen: str) -> str:
     if supplier := plan.supplier_of(seen):  # the plant's true value differs by the wire's rounding alone
         return supplier
     drive = seen.replace(".seen.", ".drive.")  # an axis with a reference sensor keeps the drive's readback there
-    return drive if drive in signals else seen.replace(".seen.", ".")
+    return drive if drive in signals else original_signal(seen)
 
 
 def acting_flags(record: RunFolder, fault: PlannedFault) -> Flags:

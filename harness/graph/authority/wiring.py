@@ -53,8 +53,8 @@ def wire_stop(
     """Add a controlled stop that takes over from the command `previous`. Raise ConfigError if it cannot work."""
     limits, twin = rig.axes[axis.name].limits, rig.twins.get(axis.name)
     inertia = getattr(twin, "inertia", 0.0)  # without the load's, which may be behind a spring
-    if rig.plant and axis.name in rig.joints and axis.name not in rig.plant.real:
-        inertia += rig.plant.model.joints[axis.name].least_inertia  # so that the damping is stable in any pose
+    if joint := rig.modelled_joint(axis.name):
+        inertia += joint.least_inertia  # so that the damping is stable in any pose
     if not inertia and mode in (Mode.TORQUE, Mode.IMPEDANCE):
         raise ConfigError(
             f"must be able to stop {axis.name} by torque, which needs the inertia of its twin. Add an inertia."

@@ -39,8 +39,8 @@ def braking_deceleration(rig: Rig, axis: str) -> float:
     """Return the deceleration that a stop can rely on, in rad/s^2. On a bench, no change to the twin can raise it."""
     limits, twins = rig.axes[axis].limits, (rig.twins.get(axis), rig.written_twins.get(axis))
     inertia = max(getattr(twin, "inertia", 0.0) + getattr(twin, "load_inertia", 0.0) for twin in twins)
-    if rig.plant and axis in rig.joints and axis not in rig.plant.real:
-        inertia += rig.plant.model.joints[axis].greatest_inertia
+    if joint := rig.modelled_joint(axis):
+        inertia += joint.greatest_inertia
     return limits.deceleration or (_BRAKING_FRACTION * limits.torque / inertia if inertia else math.inf)
 
 

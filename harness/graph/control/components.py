@@ -10,7 +10,7 @@ from twinrig.config.units import dimension_of
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.axis.wiring import ISSUED_TIME
 from twinrig.loop.arrays import port_of
-from twinrig.loop.axis import SETPOINT, Mode
+from twinrig.loop.axis import SETPOINT, Mode, seen_signal
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
 from twinrig.loop.layout import TIMING_COLUMNS, Phase, Row
@@ -130,7 +130,7 @@ def reroute(scenario: Scenario, component: BoundComponent) -> BoundComponent:
 
 def reading_seen(component: BoundComponent, altered: Iterable[str]) -> BoundComponent:
     """Make a policy read a world's or a sensor's signals after the faults that alter them."""
-    routes = {name: name.replace(".", ".seen.", 1) for name in altered if not name.startswith("plant.")}
+    routes = {name: seen_signal(name) for name in altered if not name.startswith("plant.")}
     if not routes or component.key == "world":
         return component
     return dataclasses.replace(component, input_routes={**component.input_routes, **routes})

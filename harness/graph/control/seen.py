@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from twinrig.graph.faults.wiring import FaultWiring, seen_signal
+from twinrig.graph.faults.wiring import FaultWiring
+from twinrig.loop.axis import original_signal, seen_signal
 from twinrig.loop.block import block
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
@@ -24,7 +25,7 @@ def wire_seen_signals(program: Program, rig: Rig, named: Iterable[str], faults: 
 
     A plant's signal that a sensor supplies is copied from that sensor, after the faults on the sensor's own signal.
     """
-    wanted = [name.replace(".seen.", ".", 1) for name in sorted(named) if ".seen." in name]
+    wanted = [original_signal(name) for name in sorted(named) if ".seen." in name]
     for signal in sorted(dict.fromkeys([*wanted, *faults.altered_signals]), key=lambda name: name in rig.suppliers):
         owner, supplier = signal.partition(".")[0], rig.suppliers.get(signal)
         # A served sensor's copies are decoded from its frames, and its faults have acted before those were sent.

@@ -12,13 +12,13 @@ from twinrig.graph.control.components import BoundComponent, modes_of
 from twinrig.graph.control.policy_clock import POLICY_DUE
 from twinrig.graph.emulation import twins
 from twinrig.graph.plant.coupling import Failure
+from twinrig.graph.plant.prediction import wire_joint_restart
 from twinrig.graph.plant.wiring import PlantWiring
 from twinrig.loop.axis import SENT, SETPOINT, ControlMode, Mode, Sent, Setpoint
 from twinrig.loop.block import block, clamp
 from twinrig.loop.jit.structs import Record
 from twinrig.loop.layout import Clock, Phase
 from twinrig.loop.program import Program, prefixed
-from twinrig.models.plants import prediction
 from twinrig.models.servo import MOTION
 from twinrig.record.plan import ESTIMATED_PLANT_FAILURE
 from twinrig.schema.rig import Rig
@@ -175,10 +175,7 @@ def _wire_plant(program: Program, rig: Rig, modes: Mapping[str, Mode], driven: M
         estimated[f"plant.{field}"] = estimated[f"plant.seen.{field}"] = name
     plant.close()
     for axis in joints:
-        twins.wire_restart(program, axis, ESTIMATE + axis, "start", math.inf)
-        joint = {field: plant.rows.joint(field, axis) for field in ("position", "velocity")}
-        label, feedback = f"{ESTIMATE}{axis}:start_joint", AxisRows(axis).feedback.prefix
-        program.add(label, prediction.restart, feedback, joint, {"horizon": math.inf}, phases=Phase.RUNNING)
+        wire_joint_restart(program, plant.rows, axis, ESTIMATE + axis, "start", math.inf)
     failed = {"failure": program.signal(ESTIMATE + ESTIMATED_PLANT_FAILURE, "")}
     program.add("shadow:plant_failure", record_failure, plant.rows.prefix, failed, phases=Phase.RUNNING)
     return estimated | {ESTIMATED_PLANT_FAILURE: failed["failure"]}

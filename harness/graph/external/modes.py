@@ -2,7 +2,7 @@
 
 from twinrig.config.document import suggest
 from twinrig.loop.arrays import port_of
-from twinrig.loop.axis import Mode
+from twinrig.loop.axis import Mode, original_signal
 from twinrig.models.policies.external import External
 from twinrig.schema.rig import Rig
 from twinrig.schema.scenario import Scenario
@@ -25,7 +25,7 @@ def external_of(scenario: Scenario | None) -> External | None:
 
 def _alters_served_sensor(fault: Fault, rig: Rig) -> bool:
     """Whether it is a sensor fault on a value that is sent to the external controller."""
-    name = port_of(str(getattr(fault, "signal", "")).replace(".seen.", ".", 1))
+    name = port_of(original_signal(str(getattr(fault, "signal", ""))))
     is_sent = name.partition(".")[0] in rig.served_sensors or (
         rig.served_sensors and name in map(port_of, rig.suppliers)
     )

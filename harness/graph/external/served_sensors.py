@@ -6,8 +6,8 @@ from twinrig.graph.axis.rows import EmulatorRows, SensorRows
 from twinrig.graph.axis.sensors import measured_signals, modelled_signals, wire_emulated_sensor
 from twinrig.graph.control.seen import copy_value
 from twinrig.graph.emulation.wiring import measured_rows
-from twinrig.graph.faults.wiring import FaultWiring, seen_signal
-from twinrig.loop.axis import NEVER
+from twinrig.graph.faults.wiring import FaultWiring
+from twinrig.loop.axis import NEVER, seen_signal
 from twinrig.loop.instance import Memory
 from twinrig.loop.program import Program
 from twinrig.schema.rig import Rig

@@ -18,7 +18,7 @@ from twinrig.graph.faults import members, windows
 from twinrig.graph.link.wiring import HostLink, link_name_of
 from twinrig.graph.steps.wiring import wire_fault_window
 from twinrig.loop.arrays import port_of
-from twinrig.loop.axis import SENSED, SENT
+from twinrig.loop.axis import SENSED, SENT, original_signal
 from twinrig.loop.block import Block
 from twinrig.loop.instance import Memory
 from twinrig.loop.io import transport
@@ -104,10 +104,6 @@ def count_for_member(program: Program, fault: Fault, axis: str) -> None:
     program.add(own.label("credit"), members.credit_member, rows.prefix, writes, phases=Phase.RUNNING)
 
 
-def seen_signal(signal: str) -> str:
-    return signal.replace(".", ".seen.", 1)
-
-
 def _choose_axes(given: str | None, candidates: Collection[str], vectors: Vectors) -> list[str]:
     """Return the axis or the group's members that an `axis` key names."""
     if given and given in vectors.groups:
@@ -119,7 +115,7 @@ def _choose_axes(given: str | None, candidates: Collection[str], vectors: Vector
 
 def _aim_at_signal(fault: Fault, rig: Rig, vectors: Vectors, units: Mapping[str, str]) -> tuple[Fault, list[str]]:
     """Resolve a sensor fault whose `signal` is a full name. Return it, and its signals unless they are an axis's."""
-    name = str(getattr(fault, "signal", "")).replace(".seen.", ".", 1)
+    name = original_signal(str(getattr(fault, "signal", "")))
     owner, dot, field = name.partition(".")
     if fault.injection_point is not InjectionPoint.SENSOR or not dot:
         return fault, []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from twinrig.graph.axis.rows import AxisRows
 from twinrig.graph.emulation import twins
-from twinrig.graph.plant.wiring import PlantWiring, monitor_plant
+from twinrig.graph.plant.wiring import PlantRows, PlantWiring, monitor_plant
 from twinrig.loop.axis import SENT, Mode
 from twinrig.loop.layout import Phase
 from twinrig.loop.program import Program
@@ -27,9 +27,21 @@ def wire_prediction(program: Program, rig: Rig, instance: str, modes: Mapping[st
     plant.close()
     monitor_plant(program, plant.rows)
     for name, axis_modes in modes.items():
-        label, feedback = f"{name}.{instance}", AxisRows(name).feedback.prefix
-        restarts = {"horizon": getattr(rig.twins[name], "horizon", math.inf) if instance == "ahead" else math.inf}
-        joint = {field: plant.rows.joint(field, name) for field in ("position", "velocity")}
-        for step, motion in (("restart", twins.model_rows(label).wiring(joint)), ("restart_joint", joint)):
-            program.add(f"{label}:{step}", prediction.restart, feedback, motion, restarts, phases=Phase.RUNNING)
+        label = f"{name}.{instance}"
+        horizon_s = getattr(rig.twins[name], "horizon", math.inf) if instance == "ahead" else math.inf
+        wire_joint_restart(program, plant.rows, name, label, "restart", horizon_s)
         twins.follow_mode_gains(program, rig, name, label, axis_modes)
+
+
+def wire_joint_restart(program: Program, rows: PlantRows, axis: str, label: str, step: str, restart_s: float) -> None:
+    """Add the steps that reset an actuator and its joint to the axis's feedback."""
+    twins.wire_restart(program, axis, label, step, restart_s)
+    joint, feedback = {field: rows.joint(field, axis) for field in ("position", "velocity")}, AxisRows(axis).feedback
+    program.add(
+        f"{label}:{step}_joint",
+        prediction.restart,
+        feedback.prefix,
+        joint,
+        {"horizon": restart_s},
+        phases=Phase.RUNNING,
+    )

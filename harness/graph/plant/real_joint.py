@@ -89,12 +89,6 @@ def add_load(plant: LoadInput, command: Torque, _p: Record, _s: Record, _c: Cloc
     command.torque += plant.load
 
 
-def load_motors(rig: Rig) -> dict[str, str]:
-    """Return the axis that each load motor of a real joint acts on."""
-    joints = rig.plant.real if rig.plant else ()
-    return {motor: joint for joint in joints if (motor := rig.coupled_to(joint))}
-
-
 def loading_axes(rig: Rig) -> dict[str, str]:
     """Return the real joint whose load each axis applies: a load motor, or a joint that has none."""
     return {rig.coupled_to(joint) or joint: joint for joint in (rig.plant.real if rig.plant else ())}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twinrig.models.foreign.mujoco_model import files_of, import_mujoco, read_model
+from twinrig.models.foreign.mujoco_model import fix_base, import_mujoco, read_model
 from twinrig.record.geometry import FORMAT, Body, Geometry, Hull, Shape, TreeJoint
 
 _HULL_DIRECTIONS = 48  # and so the most vertices of a hull
@@ -21,8 +21,7 @@ _ROD_RADIUS = 0.06  # of its length
 def geometry_of(path: Path, has_fixed_base: bool, keyframe: str | None, driven_joints: Iterable[str]) -> Geometry:
     """Return the geometry of a model that `read_model` accepts, with the same layout of qpos."""
     read = read_model(path, has_fixed_base)
-    contents = tuple(hash(file.read_bytes()) for file in files_of(path))
-    model = _with_visual_geoms(path, has_fixed_base, contents) or read.model
+    model = _with_visual_geoms(path, has_fixed_base, read.contents) or read.model
     kinds = [_name_of("mjtGeom", kind) for kind in model.geom_type]
     geoms = [geom for body in range(model.nbody) for geom in _drawn_geoms(model, body)]
     meshes = sorted({int(model.geom_dataid[geom]) for geom in geoms if kinds[geom] in ("mesh", "sdf")})
@@ -63,9 +62,8 @@ def _with_visual_geoms(path: Path, has_fixed_base: bool, _contents: tuple[int, .
     try:
         spec = mujoco.MjSpec.from_file(str(path))
         spec.compiler.discardvisual = False
-        free = [joint for joint in spec.joints if joint.type == mujoco.mjtJoint.mjJNT_FREE]
-        for element in (*spec.keys, *free[:1]) if has_fixed_base else ():
-            spec.delete(element)
+        if has_fixed_base:
+            fix_base(spec)
         return spec.compile()
     except ValueError:
         return None

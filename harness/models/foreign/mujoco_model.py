@@ -46,6 +46,7 @@ class MujocoModel:
     joints: dict[str, Joint]  # the hinges and slides
     sensors: dict[str, tuple[int, str]]  # each value's place in sensordata, and its unit
     keyframes: dict[str, list[float]]  # each one's qpos
+    contents: tuple[int, ...]  # the hash of each of its files
 
 
 def import_mujoco() -> Any:
@@ -84,13 +85,20 @@ def _existing(paths: list[Path]) -> list[Path]:
     return [Path(os.path.normpath(path)) for path in paths if path.is_file()]
 
 
+def fix_base(spec: Any) -> None:
+    """Delete an MjSpec's first free joint, and the keyframes, whose sizes would no longer fit."""
+    free = [joint for joint in spec.joints if joint.type == import_mujoco().mjtJoint.mjJNT_FREE]
+    for element in (*spec.keys, *free[:1]):
+        spec.delete(element)
+
+
 def read_model(path: Path, has_fixed_base: bool) -> MujocoModel:
     """Raises ConfigError."""
-    return _read_model(path, has_fixed_base, tuple(file.read_bytes().__hash__() for file in files_of(path)))
+    return _read_model(path, has_fixed_base, tuple(hash(file.read_bytes()) for file in files_of(path)))
 
 
 @lru_cache(maxsize=8)
-def _read_model(path: Path, has_fixed_base: bool, _contents: tuple[int, ...]) -> MujocoModel:
+def _read_model(path: Path, has_fixed_base: bool, contents: tuple[int, ...]) -> MujocoModel:
     mujoco = import_mujoco()
     try:
         spec = mujoco.MjSpec.from_file(str(path))
@@ -99,9 +107,8 @@ def _read_model(path: Path, has_fixed_base: bool, _contents: tuple[int, ...]) ->
         written = model = spec.compile()
         if has_fixed_base or model.narena < _MIN_ARENA_BYTES:
             spec.memory = max(model.narena, _MIN_ARENA_BYTES)
-            free = [joint for joint in spec.joints if joint.type == mujoco.mjtJoint.mjJNT_FREE]
-            for element in (*spec.keys, *free[:1]) if has_fixed_base else ():
-                spec.delete(element)
+            if has_fixed_base:
+                fix_base(spec)
             model = spec.compile()
     except ValueError as error:
         reason = " ".join(str(error).removeprefix("Error: ").split())
@@ -113,7 +120,9 @@ def _read_model(path: Path, has_fixed_base: bool, _contents: tuple[int, ...]) ->
         kept[first : first + 7] = False
     keys = (written.key(number) for number in range(written.nkey))
     keyframes = {key.name: key.qpos[kept].tolist() for key in keys if key.name}
-    return MujocoModel(model, pickle.dumps(model), _joints(model, keyframes), dict(_sensors(model)), keyframes)
+    return MujocoModel(
+        model, pickle.dumps(model), _joints(model, keyframes), dict(_sensors(model)), keyframes, contents
+    )
 
 
 def _joints(model: Any, keyframes: dict[str, list[float]]) -> dict[str, Joint]:

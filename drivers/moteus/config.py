@@ -27,9 +27,8 @@ class MoteusEmulatorConfig(EmulatorConfig):
         default=(-math.inf, math.inf),
         description="The stored `servopos` bounds at the drive's shaft, as `[LOW, HIGH]`.",
     )
-    torque_constant: Annotated[float, Unit("N*m/A", above=0)] | None = Field(
-        default=None,
-        description="The emulated motor's torque per ampere; by default 0.04, or enough for the rig's limit.",
+    torque_constant: Annotated[float, Unit("N*m/A", above=0)] = Field(
+        default=0.04, description="The emulated motor's torque per ampere."
     )
     board_temperature: Temperature = Field(default=24.0, description="The board temperature that it reports.")
     calibrated: bool = Field(

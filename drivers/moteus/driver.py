@@ -53,7 +53,6 @@ _MODE_QUERY = bytes.fromhex("1100")
 _SET_POSITION = bytes.fromhex("0db102")  # one float to REDEFINE_POSITION
 _LISTEN_S = 0.05
 _FACTORY_TRAVEL_REV = 0.02
-_USUAL_NM_PER_A, _USUAL_CURRENT_A = 0.04, 80.0  # the current is within the factory limit
 _EMULATOR_SERIAL = 0xE00000000000000000000001
 _PARAMETER_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)+", re.ASCII)
 _ADDRESSING = re.compile(r"(id|can|uuid|aux\d\.uart)\.")
@@ -146,11 +145,9 @@ class Moteus(MoteusConfig):
     def firmware_constants(self, firmware: MoteusEmulatorConfig) -> Mapping[str, float]:
         serial = emulated_serial_number(firmware.serial_number, self.serial_number, SERIAL_NUMBER, _EMULATOR_SERIAL)
         low, high = (bound / math.tau if math.isfinite(bound) else math.nan for bound in firmware.position_bounds)
-        torque_nm = self.limits.torque / self.gear_ratio
         return {
             **self.constants(),
             **self.firmware_keys(firmware),
-            "torque_constant": firmware.torque_constant or max(_USUAL_NM_PER_A, torque_nm / _USUAL_CURRENT_A),
             "model": EMULATOR_MODEL,
             "version": int.from_bytes(bytes(map(int, firmware.version.split("."))), "big"),
             "position_min": low,

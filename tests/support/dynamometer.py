@@ -72,8 +72,7 @@ def truths_of(lab, rig_file, datasheet):
     """Return the true value of each quantity in `TOLERANCES`."""
     rig = load_rig(rig_file, "lockstep")
     axis, motor = rig.axes["wheel"], emulator_settings(rig, "wheel")
-    nominal = getattr(motor, "torque_constant", None) or axis.torque_per_ampere
-    nominal = nominal or axis.firmware_constants(motor).get("torque_constant", 1.0)  # the emulator's default
+    nominal = getattr(motor, "torque_constant", None) or axis.torque_per_ampere or 1.0
     at = datasheet.results["efficiency"].at
     friction_nm = motor.coulomb_friction + motor.viscous_friction * at["velocity"]
     reported_nm = (at["torque"] / motor.gear_efficiency + friction_nm) / motor.gain

@@ -221,8 +221,7 @@ def _firmware_constants(rig: Rig, name: str, settings: EmulatorConfig) -> dict[s
 
 def _wire_supply(program: Program, rig: Rig, name: str, settings: Motor) -> None:
     rows, axis = EmulatorRows(name), rig.axes[name]
-    given = getattr(settings, "torque_constant", None) or axis.torque_per_ampere
-    torque_per_a = axis.gear_ratio * (given or axis.firmware_constants(settings).get("torque_constant", 0.0))
+    torque_per_a = axis.gear_ratio * (getattr(settings, "torque_constant", None) or axis.torque_per_ampere or 0.0)
     if settings.winding_resistance and not torque_per_a:
         path = ("axes", name, "emulator", "winding_resistance")
         raise rig.document.error(path, "needs the motor's current, which this rig does not give. Delete it.")

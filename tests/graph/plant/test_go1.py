@@ -35,6 +35,7 @@ def test_it_walks_in_real_time(lab):
     [
         {"driver: damiao": "driver: robstride", '"8009"': "RS06"},
         {"driver: damiao": "driver: moteus", 'model: "8009"': "kp: 35 N*m/rad\n    kd: 1 N*m*s/rad"}
+        | {"driver: moteus": "driver: moteus\n    emulator: {torque_constant: 0.3 N*m/A}"}
         | {"interface: slcan, bitrate: 1000000": "interface: fdcanusb"},
     ],
     ids=["robstride", "moteus"],
